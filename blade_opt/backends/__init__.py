@@ -1,0 +1,1 @@
+"""The backends, behind the interface in `base`."""

@@ -1,0 +1,49 @@
+"""The interface that every backend meets."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from blade_opt.ir.sizes import Range
+from blade_opt.runtime.engine import Engine
+
+
+class BackendUnavailableError(Exception):
+    """The backend cannot work on this machine. The message says what to install."""
+
+
+class BuildError(Exception):
+    """A cluster could not be converted or built. The message has the backend's own words."""
+
+
+@dataclass
+class Job:
+    """A cluster to build."""
+
+    name: str
+    graph: fx.Graph  # from tensors to tensors
+    ranges: list[Range]
+    samples: Sequence[Sequence[torch.Tensor]]
+    dump: Path | None = None  # a folder for what the backend was given
+
+
+class Backend(ABC):
+    name: str
+    builds_quickly = True  # enough to bisect a failure, and to try it on small clusters
+    least_seconds = 0.0  # a build cannot be stopped, so none starts with less of the budget left
+
+    def __init__(self, device: torch.device) -> None:
+        """Raises BackendUnavailableError if the backend cannot serve this device."""
+        self.device = device
+
+    def refusal(self, node: fx.Node) -> str | None:
+        """Why the backend cannot take this node, if it cannot."""
+        return None
+
+    @abstractmethod
+    def build(self, job: Job) -> Engine:
+        """Raises BuildError."""

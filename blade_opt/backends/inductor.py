@@ -1,0 +1,117 @@
+"""Inductor, Torch's own compiler, without Dynamo: no call can trigger a recompilation."""
+
+import shutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.source import ConstantSource
+from torch._inductor import config as inductor_config
+from torch._inductor.compile_fx import compile_fx
+from torch._subclasses import FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
+
+from blade_opt.backends.base import Backend, BackendUnavailableError, BuildError, Job
+from blade_opt.calls import Shapes, shapes_of, volume
+from blade_opt.errors import summarize
+from blade_opt.ir.guards import Guard, guard_of
+from blade_opt.ir.nodes import aten, copy_graph, packet, placeholders, value
+from blade_opt.ir.sizes import hull
+from blade_opt.passes.partition import can_take_scalars
+from blade_opt.runtime.engine import Engine
+from blade_opt.runtime.session import Miss
+
+_MAX_COMPILATIONS = 4
+_INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
+_INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]
+_DIVIDING = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
+
+Compiled = Callable[..., Sequence[torch.Tensor]]
+
+
+class InductorEngine(Engine):
+    def __init__(self, kernels: list[tuple[Guard, Compiled]], weights: list[torch.Tensor]) -> None:
+        self._kernels, self._weights = kernels, weights
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        shapes = shapes_of(inputs)
+        for guard, compiled in self._kernels:
+            if guard.holds(shapes):
+                return compiled(*(tensor.contiguous() for tensor in inputs), *self._weights)
+        raise Miss(f"Inductor has no kernels for the shapes {[list(each) for each in shapes]}")
+
+
+class Inductor(Backend):
+    name = "inductor"
+    builds_quickly = False
+    least_seconds = 30.0
+
+    def __init__(self, device: torch.device) -> None:
+        compilers = [name for name in inductor_config.cpp.cxx if name]
+        if device.type == "cpu" and not any(map(shutil.which, compilers)):
+            raise BackendUnavailableError(f"Inductor needs a C++ compiler: install {compilers[0]}.")
+        super().__init__(device)
+
+    def refusal(self, node: fx.Node) -> str | None:
+        if not can_take_scalars(node):
+            return "it takes a scalar that is known only at run time"
+        if self.device.type == "cpu":  # there a failed check inside a kernel ends the process
+            if packet(node) in _INDEXING:
+                return "an index out of range must raise"
+            if packet(node) in _DIVIDING and not value(node).is_floating_point():
+                return "an integer division by zero must raise"
+        return None
+
+    def build(self, job: Job) -> Engine:
+        graph, weights = _with_weights_as_inputs(job.graph)
+        whole = hull([corner for extent in job.ranges for corner in (extent.min, extent.max)])
+        hot = [shapes for extent in job.ranges for shapes in extent.opt]
+        sampled = sorted(map(shapes_of, job.samples), key=volume, reverse=True)
+        # The largest first, whose kernels serve every size from 2 up; then sizes that they miss.
+        kernels: list[tuple[Guard, Compiled]] = []
+        for shapes in dict.fromkeys([*sampled, *hot, whole.max, whole.min]):
+            if len(kernels) < _MAX_COMPILATIONS and not any(g.holds(shapes) for g, _ in kernels):
+                kernels.append(self._compile(graph, weights, shapes, (whole.min, whole.max)))
+        return InductorEngine(kernels, weights)
+
+    def _compile(
+        self,
+        graph: fx.Graph,
+        weights: list[torch.Tensor],
+        shapes: Shapes,
+        corners: tuple[Shapes, Shapes],
+    ) -> tuple[Guard, Compiled]:
+        mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
+        fakes = []
+        for index, (node, shape, low, high) in enumerate(
+            zip(placeholders(graph), shapes, *corners)
+        ):
+            varies = [
+                DimDynamic.STATIC if a == b else DimDynamic.DYNAMIC for a, b in zip(low, high)
+            ]
+            example = torch.empty(shape, dtype=value(node).dtype, device=value(node).device)
+            context: Any = StatelessSymbolicContext(dynamic_sizes=varies)
+            source = ConstantSource(f"input_{index}")
+            fakes.append(mode.from_tensor(example, source=source, symbolic_context=context))
+        held = [mode.from_tensor(weight, static_shapes=True) for weight in weights]
+        module = fx.GraphModule({}, copy_graph(graph))
+        for node in module.graph.nodes:
+            node.meta.clear()
+        try:
+            with torch._guards.tracing(torch._guards.TracingContext(mode)):
+                compiled: Any = compile_fx(module, [*fakes, *held])
+        except Exception as error:  # a compiler with no error class of its own
+            raise BuildError(summarize(error)) from error
+        return guard_of(fakes, mode.shape_env), compiled
+
+
+def _with_weights_as_inputs(source: fx.Graph) -> tuple[fx.Graph, list[torch.Tensor]]:
+    """So that every compilation shares the weights with the rest of the module."""
+    graph, weights = fx.Graph(), []
+    copies = {node: graph.node_copy(node) for node in placeholders(source)}
+    for node in source.find_nodes(op="get_attr"):
+        copies[node] = graph.placeholder(f"weight_{len(weights)}")
+        weights.append(node.meta["tensor"])
+    graph.output(tuple(graph.graph_copy(source, copies)))  # type: ignore[arg-type]
+    return graph, weights

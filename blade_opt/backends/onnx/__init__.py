@@ -1,0 +1,1 @@
+"""Conversion of clusters to ONNX."""

@@ -1,0 +1,24 @@
+"""What one ONNX backend needs done differently."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+
+@dataclass(frozen=True)
+class Dialect:
+    opset: int
+    dtypes: frozenset[torch.dtype]
+    # Keyed by op family. A rewrite takes the op and its arguments by name, and is traced; it may
+    # return NotImplemented to leave the op as it is.
+    rewrites: Mapping[Any, Callable[..., Any]]
+    refusals: tuple[Callable[[fx.Node], str | None], ...]
+    banned_ops: frozenset[str]
+    fused_attention: bool
+
+
+class ConversionError(Exception):
+    """An op has no ONNX form that keeps Torch's meaning."""

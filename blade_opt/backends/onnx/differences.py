@@ -1,0 +1,133 @@
+"""Where ONNX backends differ from Torch on rare values, which a check on samples would miss.
+
+Each difference has a rewrite that removes it, a refusal that keeps the op in Torch, or a guard
+(see `nan_guard.py`), and a case in tests/test_known_differences.py.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from blade_opt.backends.onnx.dialect import Dialect
+from blade_opt.ir.nodes import arguments, aten, is_constant, packet, tensors_in, value
+
+Rewrite = Callable[[Any, dict[str, Any]], Any]
+_DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
+
+
+def _call(op: Any, given: dict[str, Any]) -> Any:
+    declared = op._schema.arguments
+    keywords = {each.name: given[each.name] for each in declared if each.kwarg_only}
+    return op(*(given[each.name] for each in declared if not each.kwarg_only), **keywords)
+
+
+def _rejecting_negative(index: str) -> Rewrite:
+    """ONNX counts a negative index from the end. Send it past the end, where it is an error."""
+
+    def rewrite(op: Any, given: dict[str, Any]) -> Any:
+        beyond = torch.iinfo(torch.int32).max
+        return _call(op, {**given, index: given[index].masked_fill(given[index] < 0, beyond)})
+
+    return rewrite
+
+
+def _exact_integer_sum(op: Any, given: dict[str, Any]) -> Any:
+    """ONNX Runtime sums integers in floating point, but its running sum is exact."""
+    source = given["self"]
+    if source.is_floating_point() or source.dtype == torch.bool or given["dtype"] is not None:
+        return NotImplemented
+    total = source.long()
+    dims = [dim % source.dim() for dim in given.get("dim") or range(source.dim()) if source.dim()]
+    for dim in sorted(dims, reverse=True):
+        total = total.cumsum(dim).select(dim, -1)
+        total = total.unsqueeze(dim) if given.get("keepdim") else total
+    return total
+
+
+def _floored_integers(op: Any, given: dict[str, Any]) -> Any:
+    """ONNX divides integers toward zero, and the exporter goes through floats to floor."""
+    source, divisor = given["self"], given["other"]
+    floors = op.overloadpacket is not aten.div or given.get("rounding_mode") == "floor"
+    if not floors or torch.result_type(source, divisor).is_floating_point:
+        return NotImplemented
+    toward_zero = torch.div(source, divisor, rounding_mode="trunc")
+    rest = source - toward_zero * divisor
+    over = ((rest != 0) & ((rest < 0) != (divisor < 0))).to(rest.dtype)
+    return rest + over * divisor if op.overloadpacket is aten.remainder else toward_zero - over
+
+
+def _masked_assignment(op: Any, given: dict[str, Any]) -> Any:
+    """`x[mask] = number` is a choice between two values, whose size does not depend on data."""
+    target, indices, filling = given["self"], given["indices"], given["values"]
+    if len(indices) != 1 or indices[0].dtype != torch.bool or filling.dim() or given["accumulate"]:
+        return NotImplemented
+    mask = indices[0][(..., *[None] * (target.dim() - indices[0].dim()))]
+    return torch.where(mask, filling.to(target.dtype), target)
+
+
+def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
+    fakes = tensors_in(value(node))
+    if not fakes or fakes[0].is_floating_point() or fakes[0].dtype == torch.bool:
+        return None
+    if packet(node) in _DIVISIONS:
+        divisor: Any = node.args[1]
+        if is_constant(divisor):
+            divisor = divisor.meta["tensor"].all().item()
+        elif isinstance(value(divisor), torch.SymInt):
+            return None
+        if isinstance(divisor, fx.Node) or not divisor:
+            return "an integer division by zero must raise"
+    inexact = (aten.prod, aten.pow, aten.square, aten.mm, aten.bmm, aten.matmul, aten.fmod)
+    return "large integers would pass through floats" if packet(node) in inexact else None
+
+
+def _refuse_racy_scatter(node: fx.Node) -> str | None:
+    if packet(node) is aten.index_put and arguments(node)["accumulate"]:
+        return "repeated indices would be added by threads that race"
+    return None
+
+
+def _refuse_training(node: fx.Node) -> str | None:
+    norms = (aten.batch_norm, aten.native_batch_norm, aten.instance_norm)
+    given = arguments(node) if packet(node) in norms else {}
+    updates = given.get("training") or given.get("use_input_stats")
+    return "it updates running statistics" if updates and given["running_mean"] else None
+
+
+_COMMON_REWRITES: dict[Any, Rewrite] = {
+    **dict.fromkeys((aten.floor_divide, aten.remainder, aten.div), _floored_integers),
+    aten.index_put: _masked_assignment,
+}
+_COMMON_REFUSALS = (_refuse_integer_arithmetic, _refuse_racy_scatter, _refuse_training)
+_COMMON_DTYPES = frozenset(
+    {torch.float32, torch.float16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
+)
+
+ONNX_RUNTIME = Dialect(
+    opset=21,
+    dtypes=_COMMON_DTYPES | {torch.float64, torch.int16},
+    rewrites={
+        **_COMMON_REWRITES,
+        aten.embedding: _rejecting_negative("indices"),
+        **dict.fromkeys(
+            (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.index_copy),
+            _rejecting_negative("index"),
+        ),
+        aten.sum: _exact_integer_sum,
+    },
+    refusals=_COMMON_REFUSALS,
+    banned_ops=frozenset({"DFT", "STFT"}),
+    fused_attention=False,
+)
+
+TENSORRT = Dialect(
+    opset=23,
+    dtypes=_COMMON_DTYPES | {torch.bfloat16},
+    rewrites=_COMMON_REWRITES,
+    refusals=_COMMON_REFUSALS,
+    # Each of these makes TensorRT wait for the GPU, which a CUDA graph cannot do.
+    banned_ops=frozenset({"NonZero", "Compress", "Loop", "If", "Scan", "DFT", "STFT"}),
+    fused_attention=True,
+)

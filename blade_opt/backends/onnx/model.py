@@ -1,0 +1,81 @@
+"""Cleaning up a converted cluster and writing it to disk, where size is no limit."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+import onnx_graphsurgeon as gs
+import onnx_ir as ir
+import torch
+from onnx_ir.passes.common import InlinePass
+from torch import fx
+
+from blade_opt.backends.onnx.convert import Converter
+from blade_opt.backends.onnx.dialect import ConversionError, Dialect
+from blade_opt.backends.onnx.ops import onnx_dtype
+
+_MAX_INLINE_BYTES = 1024  # shape inference reads small constants, and only inline ones
+_ALIGNMENT = 4096
+_GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}  # renamed in opset 20
+
+
+@dataclass
+class OnnxModel:
+    proto: onnx.ModelProto  # without the weights
+    weights: dict[str, torch.Tensor]
+
+    def write(self, path: Path) -> Path:
+        """Writes the graph to `path`, and large weights to a file beside it."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        data = path.with_name(f"{path.name}.data")
+        with data.open("wb") as file:
+            for name, weight in self.weights.items():
+                tensor = model.graph.initializer.add(
+                    name=name, dims=weight.shape, data_type=onnx_dtype(weight.dtype)
+                )
+                raw = weight.contiguous().cpu().reshape(-1).view(torch.uint8).numpy()
+                if raw.nbytes <= _MAX_INLINE_BYTES:
+                    tensor.raw_data = raw.tobytes()
+                    continue
+                file.write(bytes(-file.tell() % _ALIGNMENT))
+                place = {"location": data.name, "offset": file.tell(), "length": raw.nbytes}
+                tensor.data_location = onnx.TensorProto.EXTERNAL
+                for key, item in place.items():
+                    tensor.external_data.add(key=key, value=str(item))
+                file.write(raw.data)
+        path.write_bytes(model.SerializeToString())
+        return path
+
+
+def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
+    """Raises ConversionError."""
+    converter = Converter(dialect)
+    model = converter.convert(graph)
+    for function in model.functions.values():
+        function.opset_imports[""] = dialect.opset
+    InlinePass()(model)
+    surgeon = gs.import_onnx(ir.serde.serialize_model(model))
+    _bypass_identities(surgeon)
+    surgeon.cleanup().toposort()
+    for node in surgeon.nodes:
+        if node.op in dialect.banned_ops:
+            raise ConversionError(f"its ONNX form needs {node.op}")
+        if node.op == "GridSample":
+            node.attrs["mode"] = _GRID_SAMPLE_MODES.get(node.attrs["mode"], node.attrs["mode"])
+    used = {tensor.name for tensor in surgeon.inputs if tensor.outputs}
+    proto = gs.export_onnx(surgeon, ir_version=10)
+    inputs = [each for each in proto.graph.input if each.name not in converter.weights]
+    del proto.graph.input[:], proto.graph.value_info[:]
+    proto.graph.input.extend(inputs)
+    return OnnxModel(proto, {name: w for name, w in converter.weights.items() if name in used})
+
+
+def _bypass_identities(graph: gs.Graph) -> None:
+    outputs = {tensor.name for tensor in graph.outputs}
+    for node in graph.nodes:
+        if node.op == "Identity" and node.outputs[0].name not in outputs:
+            for reader in list(node.outputs[0].outputs):
+                for index, tensor in enumerate(reader.inputs):
+                    if tensor is node.outputs[0]:
+                        reader.inputs[index] = node.inputs[0]

@@ -1,0 +1,74 @@
+"""A guard for ops that skip a NaN where Torch passes it on, such as `max_pool2d` and `argmax`.
+
+Rewriting those ops would slow every call. Instead the engine also returns a sum over each place
+where a NaN or an infinity could start on its way to one; if that is not finite, Torch runs.
+"""
+
+import operator
+
+import torch
+from torch import fx
+
+from blade_opt.ir.nodes import aten, calls_in, copy_graph, emit, may_alias, packet, results, value
+
+
+def _families(names: str) -> frozenset[object]:
+    return frozenset(getattr(aten, name) for name in names.split())
+
+
+SKIP_NAN = _families(
+    "amax amin aminmax max min argmax argmin maximum minimum fmax fmin topk sort argsort msort "
+    "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices "
+    "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
+    "relu relu6 hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish threshold "
+    "scatter_reduce"
+)
+# Given finite values of ordinary size, these give finite values.
+_KEEP_FINITE = SKIP_NAN | _families(
+    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
+    "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm rms_norm "
+    "add sub rsub mul neg abs sum mean cat stack clone copy to pad constant_pad_nd embedding index "
+    "index_select gather repeat roll flip where masked_fill sigmoid tanh gelu silu leaky_relu sin "
+    "cos avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
+    "upsample_nearest2d upsample_bilinear2d slice_scatter select_scatter"
+)
+
+
+def _keeps_finite(node: fx.Node) -> bool:
+    if node.target is operator.getitem or may_alias(node):
+        return True
+    numbers = [arg for arg in node.args if isinstance(arg, float)]
+    if not all(abs(number) < float("inf") for number in numbers):
+        return False
+    by_number = packet(node) is aten.div and isinstance(node.args[1], int | float)
+    return packet(node) in _KEEP_FINITE or (by_number and node.args[1] != 0)
+
+
+def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
+    """The graph with the sum as one more output, or None if it needs no guard."""
+    graph = copy_graph(graph)
+    upstream: set[fx.Node] = set()
+    for node in reversed(list(calls_in(graph))):
+        if packet(node) in SKIP_NAN or (node in upstream and _keeps_finite(node)):
+            upstream.update(node.all_input_nodes)
+    watched = [node for node in graph.nodes if node in upstream and _may_start_one(node)]
+    if not watched:
+        return None
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        sums = [emit(graph, node, aten.sum.default, node, dtype=torch.float32) for node in watched]
+        total = sums[0]
+        for each in sums[1:]:
+            total = emit(graph, each, aten.add.Tensor, total, each)
+    output.args = ([*results(graph), total],)
+    return graph
+
+
+def _may_start_one(node: fx.Node) -> bool:
+    fake = value(node)
+    if not isinstance(fake, torch.Tensor) or not fake.is_floating_point():
+        return False
+    if node.op == "get_attr":
+        return bool(node.meta["tensor"].isnan().any())
+    picked = node.args[0] if node.target is operator.getitem else node
+    return node.op == "placeholder" or not _keeps_finite(picked)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Front ends, which cut a program into regions."""

@@ -1,0 +1,55 @@
+"""A private copy of the user's module, which later edits to the original cannot reach."""
+
+import copy
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
+# These hooks are part of the model's arithmetic, and trace like the rest of it.
+_TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.")
+
+
+def own_hooks(module: nn.Module) -> Iterator[Any]:
+    """The user's hooks on this very module."""
+    for table in HOOK_TABLES:
+        for hook in vars(module).get(table, {}).values():
+            if not (getattr(hook, "__module__", None) or "").startswith(_TRACEABLE_HOOKS):
+                yield hook
+
+
+def snapshot(module: nn.Module) -> nn.Module:
+    """A deep copy with frozen parameters. Hooks, and handles such as locks, stay shared."""
+    modules = list(module.modules())
+    memo: dict[int, Any] = {}
+    for each in modules:
+        for hook in own_hooks(each):
+            if not any(getattr(hook, "__self__", hook) is owner for owner in modules):
+                memo[id(hook)] = hook
+        for attribute in (*vars(each).values(), *each.buffers(recurse=False)):
+            if isinstance(attribute, torch.Tensor) and not attribute.is_leaf:
+                memo[id(attribute)] = attribute.detach().clone()
+            elif not _can_copy(attribute):
+                memo[id(attribute)] = attribute
+    result = copy.deepcopy(module, memo)
+    for parameter in result.parameters():
+        parameter.detach_()
+    for each in result.modules():
+        if isinstance(each, nn.RNNBase):
+            each.flatten_parameters()
+    return result
+
+
+def _can_copy(attribute: Any) -> bool:
+    if isinstance(attribute, torch.Tensor | nn.Module | torch._C.ScriptModule):
+        return True
+    if inspect.isroutine(attribute) or hasattr(attribute, "__deepcopy__"):
+        return True
+    try:
+        attribute.__reduce_ex__(4)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Reports and dumps, read from the plan and its counters."""

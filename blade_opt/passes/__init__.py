@@ -1,0 +1,1 @@
+"""Graph rewrites and partitioning. Nothing here builds or runs an engine."""

@@ -1,0 +1,1 @@
+"""The steps of `optimize`, which join capture, passes, backends and runtime."""

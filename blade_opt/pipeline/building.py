@@ -1,0 +1,89 @@
+"""Building one piece of a graph on one backend, and checking it against Torch."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+
+from blade_opt.backends.base import Backend, BuildError, Job
+from blade_opt.capture.state import same_randomness
+from blade_opt.compare import Comparison, Tolerance, compare
+from blade_opt.errors import summarize
+from blade_opt.ir.nodes import placeholders
+from blade_opt.ir.program import compile_graph, values_at
+from blade_opt.ir.sizes import Bounds, ranges_of
+from blade_opt.passes.partition import Piece
+from blade_opt.plan import Reason
+from blade_opt.runtime.engine import Engine
+from blade_opt.runtime.session import Detour, Miss
+
+Inputs = Sequence[Any]
+
+
+@dataclass
+class Part:
+    """A graph with real inputs for it, and the bounds of its sizes."""
+
+    graph: fx.Graph
+    samples: list[Inputs]
+    bounds: list[Bounds]
+    device: torch.device
+
+    def inside(self, pieces: Sequence[Piece]) -> list["Part"]:
+        """The pieces as parts, fed with what Torch computes for them. Empty inputs are dropped."""
+        parts = [Part(piece.graph, [], self.bounds, self.device) for piece in pieces]
+        sources = list(dict.fromkeys(source for piece in pieces for source in piece.sources))
+        for sample in self.samples:
+            with same_randomness(self.device):
+                values = dict(zip(sources, values_at(self.graph, sample, sources)))
+            for piece, part in zip(pieces, parts):
+                inputs = piece.feed([values[source] for source in piece.sources])
+                if all(tensor.numel() for tensor in inputs):
+                    part.samples.append(inputs)
+        return parts
+
+    def run_on_samples(self, run: Callable[..., Sequence[Any]] | None = None) -> list[Any]:
+        """What `run`, by default Torch, gives on each sample. A detour gives None."""
+        run = run or compile_graph(self.graph)
+        outputs: list[Any] = []
+        for sample in self.samples:
+            try:
+                with same_randomness(self.device):
+                    outputs.append(list(run(*sample)))
+            except Detour:
+                outputs.append(None)
+        return outputs
+
+    def check(
+        self, run: Callable[..., Sequence[Any]], expected: list[Any], tolerance: Tolerance
+    ) -> Comparison:
+        try:
+            actual = self.run_on_samples(run)
+        except (Miss, RuntimeError) as error:
+            return Comparison(float("inf"), f"it does not run: {summarize(error)}")
+        found = [compare(a, e, tolerance) for a, e in zip(actual, expected) if a is not None]
+        if not found:
+            return Comparison(float("inf"), "it takes none of the samples")
+        return max(found, key=lambda each: (each.problem is not None, each.error))
+
+
+@dataclass
+class Built:
+    engine: Engine | None
+    error: float = 0.0
+    failure: tuple[Reason, str] | None = None
+
+
+def build_checked(
+    backend: Backend, part: Part, name: str, tolerance: Tolerance, dump: Path | None = None
+) -> Built:
+    ranges = ranges_of(placeholders(part.graph), part.bounds)
+    try:
+        engine = backend.build(Job(name, part.graph, ranges, part.samples, dump))
+    except BuildError as error:
+        return Built(None, failure=(Reason.BUILD_FAILED, str(error)))
+    found = part.check(engine, part.run_on_samples(), tolerance)
+    return Built(engine, found.error, (Reason.DISAGREES, found.problem) if found.problem else None)

@@ -1,0 +1,87 @@
+"""What the steps of one `optimize` share."""
+
+import math
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+from torch import fx
+
+from blade_opt.backends.base import Backend
+from blade_opt.compare import EIGHT_BIT_TOLERANCE, Tolerance
+from blade_opt.config import Config
+from blade_opt.ir.nodes import calls_in, op_name, origin, tensors_in, value
+from blade_opt.passes.arithmetic import error_floor
+from blade_opt.pipeline.progress import Steps
+from blade_opt.plan import Fallback, Reason
+from blade_opt.runtime.dispatch import Dispatcher
+from blade_opt.runtime.session import Session
+from blade_opt.shape_infer.watching import TIE_SENSITIVE
+
+
+@dataclass(eq=False)
+class Context:
+    session: Session
+    backends: list[Backend]
+    steps: Steps
+    started: float
+    module_milliseconds: float = 0.0  # of one eager call, to tell which parts matter
+    floor: float = 0.0  # the default tolerance of the coarsest arithmetic met so far
+    dispatchers: list[Dispatcher] = field(default_factory=list)
+    _names: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def config(self) -> Config:
+        return self.session.config
+
+    @property
+    def device(self) -> torch.device:
+        return self.session.device
+
+    @property
+    def measures(self) -> bool:
+        return self.config.backend == "auto" and not self.config.require_full_compilation
+
+    @property
+    def seconds_left(self) -> float:
+        budget = self.config.time_budget
+        return math.inf if budget is None else self.started + budget - time.monotonic()
+
+    def name(self, kind: str) -> str:
+        self._names[kind] += 1
+        return f"{kind}_{self._names[kind] - 1}"
+
+    def tolerance(self, graph: fx.Graph) -> Tolerance:
+        """For tensors inside the module, of which the user's own function knows nothing."""
+        floor = error_floor(graph)
+        self.floor = max(self.floor, floor)
+        given = self.config.tolerance
+        return Tolerance(EIGHT_BIT_TOLERANCE if callable(given) else given, floor)
+
+    @staticmethod
+    def has_ties(graph: fx.Graph) -> bool:
+        return any(op_name(node) in TIE_SENSITIVE and _on_floats(node) for node in calls_in(graph))
+
+    def excludes_op(self, name: str) -> bool:
+        listed = self.config.torch_executed_ops
+        return name.rstrip("_") in (each.rstrip("_") for each in listed)
+
+    def excludes_module(self, path: str) -> bool:
+        listed = self.config.torch_executed_modules
+        return any(f"{path}.".startswith(f"{each}.") for each in listed)
+
+    def exclusion(self, node: fx.Node) -> Reason | None:
+        if self.excludes_op(op_name(node)):
+            return Reason.EXCLUDED_OP
+        if any(map(self.excludes_module, origin(node).modules)):
+            return Reason.EXCLUDED_MODULE
+        return None
+
+
+def _on_floats(node: fx.Node) -> bool:
+    return any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
+
+
+def fallback(node: fx.Node, reason: Reason, detail: str = "") -> Fallback:
+    return Fallback(op_name(node), reason, origin(node), detail)

@@ -1,0 +1,78 @@
+"""Finding the few ops that make a cluster fail, so that the rest can stay in engines."""
+
+from collections.abc import Sequence
+
+from torch import fx
+
+from blade_opt.backends.base import Backend
+from blade_opt.compare import Tolerance
+from blade_opt.ir.nodes import calls_in, is_computing, op_name
+from blade_opt.passes.partition import extract, units_of, with_results
+from blade_opt.pipeline.building import Part, build_checked
+from blade_opt.plan import Reason
+from blade_opt.shape_infer.watching import TIE_SENSITIVE
+
+_MAX_BUILDS = 96
+Failure = tuple[Reason, str]
+
+
+class CulpritSearch:
+    """Bisects a failed cluster. Each part gets Torch's own inputs, so it is judged alone."""
+
+    def __init__(self, backend: Backend, cluster: Part, tolerance: Tolerance) -> None:
+        self._backend, self._cluster, self._tolerance = backend, cluster, tolerance
+        self._units = units_of(list(calls_in(cluster.graph)))
+        self._builds = 0
+        self._culprits: dict[fx.Node, Failure] = {}
+
+    def differs_by_ties_alone(self) -> bool:
+        """Whether all agrees once each op that picks by order or threshold gets Torch's input."""
+        spans: list[list[fx.Node]] = [[]]
+        for node in self._units:
+            if op_name(node) in TIE_SENSITIVE:
+                spans += [[node], []]
+            else:
+                spans[-1].append(node)
+        few = 1 < len(spans) < _MAX_BUILDS // 4
+        return few and not any(map(self._failure, spans))
+
+    def run(self, failure: Failure) -> dict[fx.Node, Failure]:
+        """The nodes at fault, in the cluster's own graph."""
+        self._blame(self._units, failure)
+        return self._culprits
+
+    def _blame(self, nodes: Sequence[fx.Node], failure: Failure) -> None:
+        if len(nodes) == 1 or self._builds >= _MAX_BUILDS:
+            self._culprits.update(dict.fromkeys(nodes, failure))
+            if len(nodes) == 1:
+                self._try_namesakes(nodes[0])
+            return
+        before, middle = len(self._culprits), len(nodes) // 2
+        known = any(node in self._culprits for node in nodes)
+        for half in (nodes[:middle], nodes[middle:]):
+            if found := self._failure([node for node in half if node not in self._culprits]):
+                self._blame([node for node in half if node not in self._culprits], found)
+        if len(self._culprits) == before and not known:  # only the whole fails, so cut it in two
+            computing = [node for node in nodes if is_computing(node)] or list(nodes)
+            self._culprits[computing[len(computing) // 2]] = failure
+
+    def _try_namesakes(self, culprit: fx.Node) -> None:
+        """Models repeat their layers, and a one-op engine is the cheapest to try."""
+        for node in self._units:
+            if node.target == culprit.target and node not in self._culprits:
+                self._builds -= 1
+                if not (found := self._failure([node])):
+                    return
+                self._culprits[node] = found
+
+    def _failure(self, nodes: Sequence[fx.Node]) -> Failure | None:
+        if not nodes:
+            return None
+        # With culprits taken out, what is left may feed itself through them; inputs come from
+        # Torch's run, so that does no harm.
+        piece = extract(with_results(nodes), self._cluster.device)
+        [part] = self._cluster.inside([piece])
+        if not piece.results or not part.samples:
+            return None
+        self._builds += 1
+        return build_checked(self._backend, part, "suspect", self._tolerance).failure

@@ -1,0 +1,155 @@
+"""The steps of `optimize`, in order."""
+
+import copy
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.jit import ScriptModule
+
+from blade_opt.calls import autocast_as
+from blade_opt.capture.snapshot import own_hooks, snapshot
+from blade_opt.capture.state import ModuleState, same_randomness
+from blade_opt.capture.torchscript import jit
+from blade_opt.config import Config
+from blade_opt.errors import BladeError, ConfigError, suggest, summarize
+from blade_opt.ir.sizes import describe
+from blade_opt.pipeline import finishing
+from blade_opt.pipeline.candidates import choose_backends
+from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.module_route import ModuleRoute, entry_for, forward_signature
+from blade_opt.pipeline.progress import Steps, quietly
+from blade_opt.pipeline.running import Runner
+from blade_opt.pipeline.sampling import device_of, observe
+from blade_opt.pipeline.script_route import optimize_script, script_runner
+from blade_opt.plan import TensorRange
+from blade_opt.runtime.module import SESSION_ATTRIBUTE, OptimizedModule
+from blade_opt.runtime.scripted import ScriptEntry
+from blade_opt.runtime.session import Session
+from blade_opt.shape_infer.observed import MAX_KINDS, Observed
+from blade_opt.shape_infer.overrides import set_ranges
+
+_one_at_a_time = threading.RLock()  # export keeps its state in globals
+
+
+def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
+    if not isinstance(module, nn.Module):
+        raise BladeError(f"optimize takes an nn.Module, not a {type(module).__name__}.")
+    if isinstance(module, OptimizedModule):
+        module = module.module
+    _check_module_names(module, config)
+    started, steps = time.monotonic(), Steps()
+    with _one_at_a_time, quietly(), steps.bar, torch.inference_mode(False), torch.no_grad():
+        own, runner = _private_copy(module)
+        observed = observe(module, runner, forward_signature(own), sample_inputs)
+        set_ranges(observed, config.shapes)
+        assert runner.device is not None
+        backends, missing = choose_backends(config, runner.device)
+        context = Context(Session(config, runner.device), backends, steps, started)
+        _start_plan(context, observed, missing)
+        with same_randomness(runner.device), autocast_as(()):
+            if context.measures:
+                eager = finishing.milliseconds({"": runner.function}, observed, runner, context)
+                context.module_milliseconds = eager[""]
+            route = _script if isinstance(own, ScriptModule) else _python
+            fast = route(own, observed, runner, context)
+        finishing.write_plan(context)
+        context.session.start_serving()
+    if runner.device.type == "cuda":
+        for message in missing:
+            warnings.warn(message, stacklevel=3)
+    return fast
+
+
+def _check_module_names(module: nn.Module, config: Config) -> None:
+    known = {name for name, _ in module.named_modules(remove_duplicate=False) if name}
+    for name in config.torch_executed_modules:
+        if name not in known:
+            raise ConfigError(f"torch_executed_modules: no module {name!r}. {suggest(name, known)}")
+
+
+def _private_copy(module: nn.Module) -> tuple[nn.Module, Runner]:
+    device = device_of(module)
+    try:
+        if isinstance(module, ScriptModule):
+            frozen = jit.frozen_copy(module)
+            return frozen, script_runner(jit.as_function(frozen), device)
+        own = snapshot(module)
+    except (RuntimeError, TypeError, AttributeError) as error:
+        raise BladeError(f"Cannot take a snapshot of the module: {summarize(error)}") from error
+    return own, Runner(own, own, ModuleState(own), device)
+
+
+def _start_plan(context: Context, observed: Observed, missing: list[str]) -> None:
+    plan = context.session.plan
+    plan.notes += missing
+    if observed.overflowed:
+        plan.note(
+            f"Only the first {MAX_KINDS} combinations of dtypes, flags and scalars were kept."
+        )
+    merged: dict[tuple[str, str, int], TensorRange] = {}
+    for kind, group in observed.groups.items():
+        dtypes = [leaf[0] if leaf else None for leaf in kind.leaves]
+        for each in describe(group.examples[0].call.names, dtypes, group.ranges):
+            known = merged.setdefault((each.name, each.dtype, len(each.min)), each)
+            known.min, known.max = (
+                list(map(min, known.min, each.min)),
+                list(map(max, known.max, each.max)),
+            )
+            known.opt = known.opt + [shape for shape in each.opt if shape not in known.opt]
+    plan.inputs = list(merged.values())
+    if context.config.dump_dir is not None:
+        try:
+            context.config.dump_dir.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigError(
+                f"dump_dir: cannot make {error.filename}: {error.strerror}."
+            ) from error
+
+
+def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:
+    forwards = ModuleRoute(root, runner, context).run(observed)
+    finishing.drop_idle(context)
+    entry = entry_for(root, forwards, observed, context)
+    runner.function = original = _bypassing(root, context.session)
+    finishing.verify(entry, observed, runner, context)
+    finishing.prepare_graphs(context)
+    finishing.keep_only_if_faster(entry, original, observed, runner, context)
+    if any(each.variants for each in context.dispatchers) or not context.measures:
+        return OptimizedModule(root, entry, context.session)
+    for module, forward in forwards.items():  # nothing gained, so take even the guards away
+        if vars(module).get("forward") is forward and hasattr(forward, "original"):
+            vars(module)["forward"] = forward.original
+    plain = root if any(own_hooks(root)) else root.forward
+    return OptimizedModule(
+        root, entry if context.config.on_miss == "raise" else plain, context.session
+    )
+
+
+def _bypassing(root: nn.Module, session: Session) -> Callable[..., Any]:
+    def original(*args: Any, **kwargs: Any) -> Any:
+        session.bypass.active = True
+        try:
+            return root(*args, **kwargs)
+        finally:
+            session.bypass.active = False
+
+    return original
+
+
+def _script(frozen: Any, observed: Observed, runner: Runner, context: Context) -> nn.Module:
+    original = jit.frozen_copy(frozen)
+    optimize_script(frozen, observed, context, entry=True)
+    finishing.drop_idle(context)
+    finishing.verify(jit.as_function(frozen), observed, runner, context)
+    finishing.prepare_graphs(context)
+    rivals = copy.deepcopy(frozen), copy.deepcopy(original)  # timing must not advance their state
+    finishing.keep_only_if_faster(*rivals, observed, runner, context)
+    idle = context.measures and not any(each.variants for each in context.dispatchers)
+    fast = original if idle and context.config.on_miss == "torch" else frozen
+    vars(fast).update({"forward": ScriptEntry(fast.forward), SESSION_ATTRIBUTE: context.session})
+    return fast

@@ -1,0 +1,116 @@
+"""Choosing, by measurement, how each stretch runs at each of its shapes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from blade_opt.backends.base import Backend
+from blade_opt.calls import Shapes, shapes_of, volume
+from blade_opt.errors import summarize
+from blade_opt.ir.nodes import placeholders, value
+from blade_opt.ir.sizes import ranges_of
+from blade_opt.pipeline.building import Inputs, Part
+from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.layouts import lay_out, torch_layout
+from blade_opt.plan import Placement, Reason
+from blade_opt.runtime.session import Miss
+from blade_opt.runtime.stretch import Layout, Stretch
+from blade_opt.timing import Schedule, percentile, race
+
+_SCHEDULE = Schedule(iterations=3, warmup=1, duration=0.03)
+_CLOSE_RACE = Schedule(iterations=6, warmup=0, duration=0.1)
+_CLOSE = 1.15  # rivals within this ratio are timed again, for longer
+_MARGIN = 1.02  # a later candidate must win by this much, so noise does not pick among equals
+_MAX_TIMED_SHAPES = 6
+# A slow compiler is tried only where a stretch takes this long, and this share of the module.
+_WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.15}
+_WORTH_COMPILING_SHARE = 0.25
+
+
+def place(part: Part, context: Context) -> Stretch:
+    name = context.name("stretch")
+    ranges = ranges_of(placeholders(part.graph), part.bounds)
+    hot = list(dict.fromkeys(shapes for extent in ranges for shapes in extent.opt))
+    timed = _timed_inputs(part, hot)
+    plain = torch_layout(part, context, Reason.NO_BACKEND if part.samples else Reason.NO_SAMPLE)
+    candidates = _candidates(part, timed, plain, context) if part.samples else []
+    if not context.measures or not any(layout.engines for layout in candidates):
+        choices = {hot[0]: (candidates or [plain])[0]}
+    else:
+        context.steps.show(f"Timing {name}")
+        rivals = [torch_layout(part, context, Reason.SLOWER), *(c for c in candidates if c.engines)]
+        choices = {at: _fastest(name, rivals, inputs, context) for at, inputs in timed.items()}
+    dtypes = [fake.dtype for fake in value(placeholders(part.graph))]
+    return Stretch(name, context.session, plain, choices, dtypes, hot)
+
+
+def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
+    """Real inputs at the hot shapes, then at the smallest and largest."""
+    by_shapes = {shapes_of(sample): sample for sample in part.samples}
+    ordered = sorted(by_shapes, key=volume)
+    wanted = [shapes for shapes in (*hot, *ordered[:1], *ordered[-1:]) if shapes in by_shapes]
+    return {shapes: by_shapes[shapes] for shapes in wanted[:_MAX_TIMED_SHAPES]}
+
+
+def _candidates(
+    part: Part, timed: dict[Shapes, Inputs], plain: Layout, context: Context
+) -> list[Layout]:
+    layouts = []
+    for backend in context.backends:
+        if layouts and not _is_worth_trying(backend, plain, timed, context):
+            continue
+        layouts.append(_checked(lay_out(part, backend, context), part, context))
+    return layouts
+
+
+def _is_worth_trying(
+    backend: Backend, plain: Layout, timed: dict[Shapes, Inputs], context: Context
+) -> bool:
+    if backend.builds_quickly:
+        return context.seconds_left > 0
+    largest = timed[max(timed, key=volume)]
+    eager = percentile(race({"": partial(plain, *largest)}, context.device, _SCHEDULE)[""])
+    least = _WORTH_COMPILING_MILLISECONDS[context.device.type]
+    matters = eager >= max(least, _WORTH_COMPILING_SHARE * context.module_milliseconds)
+    return matters and context.seconds_left > backend.least_seconds
+
+
+def _checked(layout: Layout, part: Part, context: Context) -> Layout:
+    """Errors that each engine may have can add up to more than the stretch may have."""
+    if len(layout.engines) < 2 or context.has_ties(part.graph):
+        return layout
+    found = part.check(layout, part.run_on_samples(), context.tolerance(part.graph))
+    return torch_layout(part, context, Reason.DISAGREES, found.problem) if found.problem else layout
+
+
+def _fastest(name: str, rivals: list[Layout], inputs: Inputs, context: Context) -> Layout:
+    runs = {}
+    for layout in rivals:
+        try:
+            runs[layout.backend] = _as_served(layout, inputs, context)
+        except Miss as miss:
+            context.session.plan.note(f"{name}: {layout.backend} was not timed: {summarize(miss)}")
+    timings = race(runs, context.device, _SCHEDULE)
+    best = min(map(percentile, timings.values()))
+    close = {key: run for key, run in runs.items() if percentile(timings[key]) <= best * _CLOSE}
+    if len(close) > 1:
+        for key, more in race(close, context.device, _CLOSE_RACE).items():
+            timings[key] += more
+    medians = {key: percentile(each) for key, each in timings.items()}
+    chosen = next(key for key, time in medians.items() if time <= min(medians.values()) * _MARGIN)
+    shapes = [list(shape) for shape in shapes_of(inputs)]
+    context.session.plan.placements.append(Placement(name, shapes, medians, chosen))
+    return next(layout for layout in rivals if layout.backend == chosen)
+
+
+def _as_served(layout: Layout, inputs: Inputs, context: Context) -> Callable[[], object]:
+    """The layout as calls will meet it, with its copies and its crossings to Torch."""
+    layout(*inputs)
+    graphs = context.session.graphs
+    if graphs is not None:
+        try:
+            return partial(graphs.replay, graphs.capture(layout.for_capture(), inputs), inputs)
+        except RuntimeError:  # serving will find the same, and say so
+            torch.cuda.synchronize(context.device)
+    return partial(layout, *inputs)

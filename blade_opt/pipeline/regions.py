@@ -1,0 +1,153 @@
+"""Capturing a function as the fewest regions that cover its samples and ranges."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import combinations
+
+from blade_opt.calls import Call, Shapes
+from blade_opt.capture.export import CaptureError, Subject, export
+from blade_opt.ir.host_ops import dim_order
+from blade_opt.ir.nodes import placeholders, value
+from blade_opt.ir.region import Region
+from blade_opt.ir.sizes import hull, sizes_of
+from blade_opt.passes.equivalence import generalizes
+from blade_opt.passes.explicit_casts import make_casts_explicit
+from blade_opt.passes.fold_constants import fold_constants
+from blade_opt.passes.functionalize import UnsupportedWriteError, functionalize
+from blade_opt.passes.simplify import simplify
+from blade_opt.pipeline.bounds import check_and_bound
+from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.running import Runner
+from blade_opt.shape_infer.observed import Group, Observed
+from blade_opt.shape_infer.probing import Place, varying_axes, with_sizes
+
+MAX_REGIONS = 8  # each holds engines, and so a copy of the weights
+_MAX_TRACES = 10
+
+
+@dataclass
+class Captured:
+    regions: list[Region]
+    fixed_size: str | None  # an input whose size should vary, but which the code needs as a number
+
+
+def capture(subject: Subject, observed: Observed, runner: Runner, context: Context) -> Captured:
+    """Raises CaptureError."""
+    if observed.overflowed or len(observed.groups) > MAX_REGIONS:
+        raise CaptureError("its calls differ in too many flags, scalars or container sizes")
+    context.steps.show(f"Capturing {subject.name}")
+    captured = Captured([], None)
+    for group in observed.groups.values():
+        regions = _cover(subject, group, runner, captured)
+        for region in regions:
+            fold_constants(region.graph, keep=lambda node: context.exclusion(node) is not None)
+            check_and_bound(region, group, subject.function, runner, context)
+        captured.regions += regions
+    return captured
+
+
+def _cover(subject: Subject, group: Group, runner: Runner, captured: Captured) -> list[Region]:
+    whole = hull([corner for extent in group.ranges for corner in (extent.min, extent.max)])
+    axes = varying_axes(whole)
+    dynamic = {place for axis in axes for place in axis}
+    regions: list[Region] = []
+    traces = 0
+    for call, shapes in _points(group, axes):
+        if traces >= _MAX_TRACES or any(region.admits(shapes) for region in regions):
+            continue
+        real = shapes == call.shapes
+        if captured.fixed_size and not real:
+            continue
+        traces += 1
+        try:
+            region = _trace(subject, call, shapes, dynamic, runner)
+        except CaptureError:
+            if real:
+                raise
+            continue  # the module itself may refuse this corner
+        captured.fixed_size = captured.fixed_size or _fixed_size(region, group, call, shapes)
+        twin = next((each for each in regions if _same_program(each, region)), None)
+        if twin is not None:
+            twin.guards += region.guards
+        else:
+            regions.append(region)
+            # Resized data may be invalid, so it is only run at sizes that the user vouches for.
+            region.samples = [call.resized(shapes)] if group.declared else []
+    return _with_samples(regions, group)[: MAX_REGIONS - len(captured.regions)]
+
+
+def _points(group: Group, axes: list[list[Place]]) -> Iterator[tuple[Call, Shapes]]:
+    """Shapes to trace at, each with a real call. The most general come first."""
+    places = [place for axis in axes for place in axis]
+
+    def small(shapes: Shapes) -> int:
+        return sum(shapes[leaf][dim] < 2 for leaf, dim in places)
+
+    calls = sorted((example.call for example in group.examples), key=lambda c: small(c.shapes))
+    inside = [call for call in calls if any(extent.holds(call.shapes) for extent in group.ranges)]
+    first = (inside or calls)[0]
+    if inside and small(first.shapes):
+        top = next(extent.max for extent in group.ranges if extent.holds(first.shapes))
+        raised = {(i, d): min(2, top[i][d]) for i, d in places if first.shapes[i][d] < 2}
+        yield first, with_sizes(first.shapes, raised)
+    yield from ((call, call.shapes) for call in inside)
+    for extent in group.ranges:
+        general = {(i, d): min(max(2, extent.min[i][d]), extent.max[i][d]) for i, d in places}
+        yield from ((first, shapes) for shapes in (*extent.opt, extent.max))
+        yield first, with_sizes(extent.min, general)
+        reach_one = [axis for axis in axes if extent.min[axis[0][0]][axis[0][1]] < 2]
+        for count in (1, 2):
+            for chosen in combinations(reach_one[:3], count):
+                yield first, with_sizes(extent.max, {p: 1 for axis in chosen for p in axis})
+
+
+def _with_samples(regions: list[Region], group: Group) -> list[Region]:
+    """Gives each region the real calls that it admits. One with no data cannot be checked."""
+    real: dict[Region, list[Call]] = {}
+    for call in (example.call for example in group.examples):
+        owner = next((region for region in regions if region.admits(call.shapes)), None)
+        if owner is not None and any(extent.holds(call.shapes) for extent in group.ranges):
+            real.setdefault(owner, []).append(call)
+    for region in regions:
+        region.samples = real.get(region, region.samples)
+    return [region for region in regions if region.samples]
+
+
+def _trace(
+    subject: Subject, call: Call, shapes: Shapes, dynamic: set[Place], runner: Runner
+) -> Region:
+    call = call if shapes == call.shapes else call.resized(shapes)
+    traced = export(subject, call, dynamic, runner.state.written)
+    if traced.uses_autocast:
+        make_casts_explicit(traced.graph)
+    try:
+        functional = functionalize(traced.graph)
+    except UnsupportedWriteError as error:
+        raise CaptureError(str(error)) from error
+    simplify(functional.graph)
+    fakes = value(placeholders(functional.graph))
+    layouts = [None if leaf is None else dim_order(f) for leaf, f in zip(call.kind.leaves, fakes)]
+    return Region(
+        functional.graph,
+        call.kind,
+        traced.output,
+        [traced.guard],
+        traced.env,
+        functional.writes,
+        layouts if functional.layout_bound or functional.writes else None,
+    )
+
+
+def _same_program(general: Region, special: Region) -> bool:
+    alike = (general.output, general.writes) == (special.output, special.writes)
+    same_layouts = (general.layouts is None) == (special.layouts is None)
+    return alike and same_layouts and generalizes(general.graph, special.graph)
+
+
+def _fixed_size(region: Region, group: Group, call: Call, shapes: Shapes) -> str | None:
+    for leaf, node in enumerate(placeholders(region.graph)):
+        for dim, size in enumerate(sizes_of(value(node))):
+            spans = (max(2, e.min[leaf][dim]) < e.max[leaf][dim] for e in group.ranges)
+            if size.is_Integer and shapes[leaf][dim] > 1 and any(spans):
+                return call.names[leaf]
+    return None

@@ -1,0 +1,1 @@
+"""What runs on each call: guards, dispatch by shape and CUDA graphs."""

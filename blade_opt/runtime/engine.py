@@ -1,0 +1,18 @@
+"""What every backend gives the runtime."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import torch
+
+
+class Engine(ABC):
+    """One built cluster. A call raises `Miss` for inputs that the engine cannot take."""
+
+    @abstractmethod
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        """Runs on the current stream, and returns fresh tensors."""
+
+    def for_capture(self) -> "Engine":
+        """An engine that one CUDA graph may keep for itself."""
+        return self

@@ -1,0 +1,1 @@
+"""From the user's samples and overrides to ranges of shapes."""

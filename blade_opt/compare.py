@@ -95,6 +95,11 @@ def _describe(leaf: Any) -> str:
     return repr(leaf)
 
 
+def _type_key(kind: type) -> Any:
+    """TorchScript makes a new class for a named tuple on every call."""
+    return (kind.__name__, kind._fields) if hasattr(kind, "_fields") else kind
+
+
 def _alike(one: Any, other: Any, tolerance: Tolerance) -> bool:
     """Equality of structures, allowing for floats that were read from a tensor."""
     if one == other:
@@ -103,7 +108,7 @@ def _alike(one: Any, other: Any, tolerance: Tolerance) -> bool:
         return math.isclose(float(one[2]), float(other[2]), rel_tol=tolerance.limit(torch.float32))
     return (
         len(one) == len(other) == 4
-        and one[:3] == other[:3]
+        and (one[0], _type_key(one[1]), one[2]) == (other[0], _type_key(other[1]), other[2])
         and len(one[3]) == len(other[3])
         and all(_alike(a, b, tolerance) for a, b in zip(one[3], other[3]))
     )

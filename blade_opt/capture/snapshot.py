@@ -7,10 +7,18 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from blade_opt.runtime.module import OptimizedModule
 
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks")
 # These hooks are part of the model's arithmetic, and trace like the rest of it.
 _TRACEABLE_HOOKS = ("torch.nn.utils.", "transformers.")
+
+
+_REPARAMETRIZATIONS = (WeightNorm, SpectralNorm, BasePruningMethod)
 
 
 def own_hooks(module: nn.Module) -> Iterator[Any]:
@@ -26,6 +34,8 @@ def snapshot(module: nn.Module) -> nn.Module:
     modules = list(module.modules())
     memo: dict[int, Any] = {}
     for each in modules:
+        if isinstance(each, OptimizedModule):
+            memo[id(each)] = snapshot(each.module)
         for hook in own_hooks(each):
             if not any(getattr(hook, "__self__", hook) is owner for owner in modules):
                 memo[id(hook)] = hook
@@ -35,9 +45,13 @@ def snapshot(module: nn.Module) -> nn.Module:
             elif not _can_copy(attribute):
                 memo[id(attribute)] = attribute
     result = copy.deepcopy(module, memo)
-    for parameter in result.parameters():
-        parameter.detach_()
     for each in result.modules():
+        for key, hook in list(vars(each).get("_forward_pre_hooks", {}).items()):
+            if isinstance(hook, _REPARAMETRIZATIONS) and not each.training:
+                hook.remove(each)  # it would compute the same weight again on every call
+                del each._forward_pre_hooks[key]
+        for parameter in each.parameters(recurse=False):
+            parameter.detach_()
         if isinstance(each, nn.RNNBase):
             each.flatten_parameters()
     return result

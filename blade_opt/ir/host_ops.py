@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import fx
+
+from blade_opt.ir.nodes import origin, value
 
 
 def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
@@ -26,6 +29,13 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     if permuted.is_contiguous():
         return tensor
     return permuted.contiguous().permute([list(order).index(d) for d in range(len(order))])
+
+
+def emit_layout(graph: fx.Graph, like: fx.Node, source: fx.Node) -> fx.Node:
+    """Adds a node that gives `source` the order of dimensions that `like` was traced with."""
+    node = graph.call_function(laid_out, (source, dim_order(value(like))))
+    node.meta.update(val=value(like), origin=origin(like), plumbing=True)
+    return node
 
 
 def size_carrier(size: int, device: torch.device) -> torch.Tensor:

@@ -15,7 +15,7 @@ from torch import fx
 from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
-from blade_opt.ir.host_ops import dim_order, laid_out, on_copies
+from blade_opt.ir.host_ops import emit_layout, on_copies
 from blade_opt.ir.nodes import (
     arguments,
     aten,
@@ -245,8 +245,7 @@ class _Functionalizer:
                 ),
             )
         else:
-            order = dim_order(value(node))
-            result = self._emit(node, laid_out, self._read(node), order)
+            result = emit_layout(self.graph, node, self._read(node))
         result.meta.update(plumbing=True, epilogue=True)
         return finished.setdefault(node, result)
 

@@ -5,17 +5,18 @@ that an engine gives it, names sizes by value where they are known, and drops th
 the guard on the inputs already makes. The epilogue, which gives outputs their aliasing, is left.
 """
 
+from typing import Any
+
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols, statically_known_true
 from torch.fx.node import map_arg
 
-from blade_opt.ir.host_ops import dim_order, laid_out
+from blade_opt.ir.host_ops import emit_layout
 from blade_opt.ir.nodes import (
     arguments,
     aten,
     calls_in,
-    emit,
     is_random,
     is_scalar,
     packet,
@@ -102,7 +103,8 @@ def _starts_at_zero(node: fx.Node) -> bool:
 
 
 def _respell(node: fx.Node) -> None:
-    graph, source = node.graph, node.args[0] if node.args else None
+    graph = node.graph
+    source: Any = node.args[0] if node.args else None
     if node.target in _RESPELLED:
         node.target = _RESPELLED[node.target]
     elif packet(node) in _CASTS and value(node).device == value(source).device:
@@ -110,6 +112,4 @@ def _respell(node: fx.Node) -> None:
         node.target = aten.to.dtype if changes else aten.clone.default
         node.args, node.kwargs = (source, value(node).dtype) if changes else (source,), {}
     elif node.target in _STRIDE_SENSITIVE:
-        dense = emit(graph, node, laid_out, source, dim_order(value(source)))
-        dense.meta["plumbing"] = True
-        node.update_arg(0, dense)
+        node.update_arg(0, emit_layout(graph, source, source))

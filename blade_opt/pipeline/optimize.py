@@ -39,8 +39,7 @@ _one_at_a_time = threading.RLock()  # export keeps its state in globals
 def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise BladeError(f"optimize takes an nn.Module, not a {type(module).__name__}.")
-    if isinstance(module, OptimizedModule):
-        module = module.module
+    module = module.module if isinstance(module, OptimizedModule) else module
     _check_module_names(module, config)
     started, steps = time.monotonic(), Steps()
     with _one_at_a_time, quietly(), steps.bar, torch.inference_mode(False), torch.no_grad():
@@ -58,6 +57,7 @@ def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
             route = _script if isinstance(own, ScriptModule) else _python
             fast = route(own, observed, runner, context)
         finishing.write_plan(context)
+        context.session.has_state = bool(runner.state.written or runner.state.stateful)
         context.session.start_serving()
     if runner.device.type == "cuda":
         for message in missing:

@@ -52,7 +52,7 @@ class _ScriptRoute:
     path: str
 
     def run(self, entry: bool) -> ScriptModule:
-        self.model = jit.read_graph(self.frozen.graph, self.path)
+        self.model = jit.read_graph(self.frozen, self.path)
         finder = RunFinder(self.model)
         tried: dict[Run, Dispatcher | tuple[Reason, str]] = {}
         for _ in range(_MAX_ROUNDS):

@@ -44,8 +44,14 @@ class OptimizedModule(nn.Module):
     def load_state_dict(self, *args: Any, **kwargs: Any) -> NoReturn:
         _refuse("load weights into")
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> "OptimizedModule":
+        """Nothing in a module without state can change, so a copy may share it all."""
+        if session_of(self).has_state:
+            raise BladeError("Cannot copy an optimized module with state. Optimize it again.")
+        return OptimizedModule(self.module, self.forward, session_of(self))
+
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
-        raise BladeError("An optimized module cannot be pickled or copied. Use blade_opt.save.")
+        raise BladeError("An optimized module cannot be pickled. Use blade_opt.save.")
 
 
 def _refuse(action: str) -> NoReturn:

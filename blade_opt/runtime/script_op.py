@@ -22,12 +22,13 @@ def decline(*args: Any, **kwargs: Any) -> None:
     """Stands for the original nodes, which TorchScript runs when the op answers None."""
 
 
-def _region(key: str, arguments: tuple[Any, ...], admitted: bool) -> Any:
+def _region(key: str, arguments: tuple[Any, ...], admitted: bool) -> tuple[bool, Any]:
     handler = _handlers.get(key) if admitted else None
-    return None if handler is None else handler(*arguments)
+    answer = None if handler is None else handler(*arguments)
+    return answer is not None, answer
 
 
 _library = torch.library.Library("blade_opt", "FRAGMENT")
 # Without CONSERVATIVE, TorchScript would drop calls that only write and merge random ones.
-_library.define("region(str key, Any arguments, bool admitted) -> Any", "CONSERVATIVE")
+_library.define("region(str key, Any arguments, bool admitted) -> (bool, Any)", "CONSERVATIVE")
 _library.impl("region", _region, "CompositeImplicitAutograd")

@@ -35,6 +35,7 @@ class Session:
     stretches: list[Any] = field(default_factory=list)  # of Stretch, which refers back here
     keep_alive: list[Any] = field(default_factory=list)  # what a TorchScript graph calls by key
     bypass: _Bypass = field(default_factory=_Bypass)
+    has_state: bool = False  # whether calls change the module
     serving: bool = False  # false until `optimize` or `load` returns
 
     def __post_init__(self) -> None:

@@ -159,8 +159,6 @@ class Converter:
                 item = holder[key]  # type: ignore[index]
                 if isinstance(item, ir.Value):
                     holder[key] = self.cast(item, dtype)  # type: ignore[index]
-                elif isinstance(item, int | float) and node.target in _TAKE_ANY_OPERAND:
-                    holder[key] = self.scalar(item, dtype)  # type: ignore[index]
         return args, kwargs
 
     def cast(self, given: ir.Value, dtype: torch.dtype) -> ir.Value:
@@ -175,15 +173,6 @@ class Converter:
         made = self.op.Constant(value=_core.TorchTensor(tensor.to(dtype)))
         made.dtype, made.shape = onnx_dtype(dtype), ir.Shape([])
         return made
-
-
-_aten = torch.ops.aten
-# The op library would give a Python number here the wrong dtype.
-_TAKE_ANY_OPERAND = {
-    getattr(family, overload)
-    for family in (_aten.add, _aten.sub, _aten.mul, _aten.div, _aten.rsub, _aten.where)
-    for overload in family.overloads()
-}
 
 
 def _attribute(given: Any) -> Any:

@@ -58,6 +58,19 @@ def _floored_integers(op: Any, given: dict[str, Any]) -> Any:
     return rest + over * divisor if op.overloadpacket is aten.remainder else toward_zero - over
 
 
+def _truncated_remainder(op: Any, given: dict[str, Any]) -> Any:
+    source, divisor = given["self"], given["other"]
+    if torch.result_type(source, divisor).is_floating_point:
+        return NotImplemented
+    return source - torch.div(source, divisor, rounding_mode="trunc") * divisor
+
+
+def _over_all_dims(op: Any, given: dict[str, Any]) -> Any:
+    if given["dim"] or not given["self"].dim():
+        return NotImplemented
+    return _call(op, {**given, "dim": list(range(given["self"].dim()))})
+
+
 def _masked_assignment(op: Any, given: dict[str, Any]) -> Any:
     """`x[mask] = number` is a choice between two values, whose size does not depend on data."""
     target, indices, filling = given["self"], given["indices"], given["values"]
@@ -79,7 +92,7 @@ def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
             return None
         if isinstance(divisor, fx.Node) or not divisor:
             return "an integer division by zero must raise"
-    inexact = (aten.prod, aten.pow, aten.square, aten.mm, aten.bmm, aten.matmul, aten.fmod)
+    inexact = (aten.prod, aten.pow, aten.square, aten.mm, aten.bmm, aten.matmul)
     return "large integers would pass through floats" if packet(node) in inexact else None
 
 
@@ -98,6 +111,8 @@ def _refuse_training(node: fx.Node) -> str | None:
 
 _COMMON_REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys((aten.floor_divide, aten.remainder, aten.div), _floored_integers),
+    **dict.fromkeys((aten.amax, aten.amin), _over_all_dims),
+    aten.fmod: _truncated_remainder,
     aten.index_put: _masked_assignment,
 }
 _COMMON_REFUSALS = (_refuse_integer_arithmetic, _refuse_racy_scatter, _refuse_training)

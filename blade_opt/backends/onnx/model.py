@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import onnx
 import onnx_graphsurgeon as gs
 import onnx_ir as ir
@@ -61,10 +62,15 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
     for node in surgeon.nodes:
         if node.op in dialect.banned_ops:
             raise ConversionError(f"its ONNX form needs {node.op}")
+        if node.attrs.get("value_ints") == []:  # an empty attribute would lose its type
+            node.attrs = {"value": gs.Constant("", np.empty(0, np.int64))}
         if node.op == "GridSample":
             node.attrs["mode"] = _GRID_SAMPLE_MODES.get(node.attrs["mode"], node.attrs["mode"])
     used = {tensor.name for tensor in surgeon.inputs if tensor.outputs}
-    proto = gs.export_onnx(surgeon, ir_version=10)
+    try:
+        proto = gs.export_onnx(surgeon, ir_version=10)
+    except (ValueError, TypeError) as error:
+        raise ConversionError(f"its ONNX form cannot be written: {error}") from error
     inputs = [each for each in proto.graph.input if each.name not in converter.weights]
     del proto.graph.input[:], proto.graph.value_info[:]
     proto.graph.input.extend(inputs)

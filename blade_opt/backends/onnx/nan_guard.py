@@ -21,7 +21,7 @@ SKIP_NAN = _families(
     "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices "
     "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
     "relu relu6 hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish threshold "
-    "scatter_reduce"
+    "scatter_reduce sign sgn"
 )
 # Given finite values of ordinary size, these give finite values.
 _KEEP_FINITE = SKIP_NAN | _families(

@@ -10,12 +10,15 @@ from torch import fx
 from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype as onnx_dtype
 
 from blade_opt.backends.onnx.dialect import ConversionError
-from blade_opt.ir.nodes import arguments, aten, is_constant, value
+from blade_opt.ir.nodes import arguments, aten, is_constant, packet, value
 
 __all__ = ["OWN_CONVERSIONS", "onnx_dtype"]
 
 # Each takes the converter, the node and its converted arguments, and may return NotImplemented.
 OWN_CONVERSIONS: dict[Any, Callable[..., Any]] = {}
+
+
+_ARITHMETIC = {aten.add: "Add", aten.sub: "Sub", aten.rsub: "Sub", aten.mul: "Mul", aten.div: "Div"}
 
 
 def _converts(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -35,6 +38,36 @@ def _linear(to: Any, node: fx.Node, source: Any, weight: Any, bias: Any = None) 
     return product if bias is None else to.op.Add(product, bias)
 
 
+def _operands(to: Any, node: fx.Node, *given: Any) -> list[Any]:
+    dtype = value(node).dtype
+    return [to.scalar(x, dtype) if isinstance(x, int | float) else to.cast(x, dtype) for x in given]
+
+
+@_converts(*(getattr(op, form) for op in _ARITHMETIC for form in ("Tensor", "Scalar")))
+def _arithmetic(to: Any, node: fx.Node, source: Any, other: Any, alpha: Any = 1) -> Any:
+    if value(node).dtype == torch.bool:
+        return NotImplemented
+    source, other, factor = _operands(to, node, source, other, alpha)
+    source, other = (other, source) if packet(node) is aten.rsub else (source, other)
+    scaled = other if isinstance(alpha, int | float) and alpha == 1 else to.op.Mul(other, factor)
+    return getattr(to.op, _ARITHMETIC[packet(node)])(source, scaled)
+
+
+@_converts(aten.div.Tensor_mode, aten.div.Scalar_mode)
+def _divide_integers(to: Any, node: fx.Node, source: Any, other: Any, rounding_mode: Any) -> Any:
+    if rounding_mode != "trunc" or value(node).is_floating_point():
+        return NotImplemented
+    return to.op.Div(*_operands(to, node, source, other))
+
+
+@_converts(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+def _where(to: Any, node: fx.Node, condition: Any, *choices: Any) -> Any:
+    chosen, other = _operands(to, node, *choices)
+    if value(node).dtype != torch.bool:
+        return to.op.Where(condition, chosen, other)
+    return to.op.Or(to.op.And(condition, chosen), to.op.And(to.op.Not(condition), other))
+
+
 @_converts(aten.to.dtype)
 def _cast(to: Any, node: fx.Node, source: Any, *rest: Any, **options: Any) -> Any:
     return to.op.Cast(source, to=onnx_dtype(value(node).dtype))
@@ -47,10 +80,7 @@ def _copy(to: Any, node: fx.Node, source: Any, **options: Any) -> Any:
 
 @_converts(aten.copy.default)
 def _overwrite(to: Any, node: fx.Node, target: Any, source: Any, *rest: Any) -> Any:
-    dtype, shape = value(node).dtype, to.op.Shape(target)
-    filling = (
-        to.scalar(source, dtype) if isinstance(source, int | float) else to.cast(source, dtype)
-    )
+    shape, [filling] = to.op.Shape(target), _operands(to, node, source)
     return to.op.Reshape(to.op.Expand(filling, shape), shape)
 
 

@@ -15,11 +15,12 @@ from blade_opt.plan import Origin
 
 REGION_OP = "blade_opt::region"
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\): ', re.MULTILINE)
+_CALL_SITES = "_blade_call_sites"
 _TORCH = str(Path(torch.__file__).parent)
 _SCALAR_KINDS = {"IntType", "FloatType", "BoolType", "NumberType", "StringType", "NoneType"}
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Value:
     name: str
     type: str  # "Tensor", "IntType", "ListType", ...
@@ -34,14 +35,14 @@ class Value:
         return self.producer is not None and self.producer.kind == "prim::Constant"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Block:
     inputs: list[Value]
     nodes: list["Node"] = field(default_factory=list)
     outputs: list[Value] = field(default_factory=list)
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)
 class Node:
     index: int  # in the order of `_walk`, which is the same in every copy of the graph
     kind: str
@@ -74,21 +75,38 @@ def signature_of(module: ScriptModule) -> inspect.Signature:
 
 def frozen_copy(module: ScriptModule) -> ScriptModule:
     """Inlined, with weights as constants. Freezing shares weights, so it gets a copy."""
+    sites = vars(module).get(_CALL_SITES) or _call_sites(module)
     module = copy.deepcopy(getattr(module, "_actual_script_module", module)).eval()
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     methods = [name for name in module._c._method_names() if name != "forward"]
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module._c, methods))
+    vars(frozen)[_CALL_SITES] = sites
     for node in list(_walk(frozen.graph)):
-        if node.kind() == REGION_OP:  # from an earlier `optimize`; None means "run the original"
-            none = frozen.graph.insertConstant(None)
-            none.node().moveBefore(node)
-            node.output().replaceAllUsesWith(none)
+        if node.kind() == REGION_OP:  # from an earlier `optimize`
+            for output, declined in zip(node.outputs(), (False, None)):
+                constant = frozen.graph.insertConstant(declined)
+                constant.node().moveBefore(node)
+                output.replaceAllUsesWith(constant)
             node.destroy()
     torch._C._jit_pass_constant_propagation_immutable_types(frozen.graph)
     torch._C._jit_pass_constant_pooling(frozen.graph)
     torch._C._jit_pass_dce(frozen.graph)
     return frozen
+
+
+def _call_sites(root: ScriptModule) -> dict[str, str]:
+    """The line that calls each submodule. Inlining keeps only the line inside Torch's layer."""
+    sites = {}
+    for path, module in root.named_modules():
+        graph = module._c._get_method("forward").graph if module._c._has_method("forward") else None
+        for node in graph.findAllNodes("prim::CallMethod") if graph else ():
+            names, owner = [], node.inputsAt(0).node()
+            while owner.kind() == "prim::GetAttr":
+                names, owner = [owner.s("name"), *names], owner.input().node()
+            if names and (source := _source(node, users_only=True)):
+                sites[".".join(filter(None, [path, *names]))] = source
+    return sites
 
 
 def has_state(frozen: ScriptModule) -> bool:
@@ -116,8 +134,9 @@ def _walk(block: Any) -> Iterator[Any]:
             yield from _walk(inner)
 
 
-def read_graph(graph: Any, prefix: str) -> Block:
+def read_graph(frozen: ScriptModule, prefix: str) -> Block:
     """The graph as plain data. `prefix` is the module's own path."""
+    sites = vars(frozen)[_CALL_SITES]
     values: dict[int, Value] = {}
     numbers = iter(range(1 << 62))
 
@@ -139,7 +158,7 @@ def read_graph(graph: Any, prefix: str) -> Block:
         for each in source.nodes():
             text = each.schema()
             schema = None if text == "(no schema)" else torch._C.parse_schema(text)
-            node = Node(next(numbers), each.kind(), schema, _origin(each, prefix), [])
+            node = Node(next(numbers), each.kind(), schema, _origin(each, prefix, sites), [])
             node.inputs = [use(given, node) for given in each.inputs()]
             node.blocks = [read_block(inner) for inner in each.blocks()]
             node.outputs = [define(made, node) for made in each.outputs()]
@@ -147,7 +166,7 @@ def read_graph(graph: Any, prefix: str) -> Block:
         block.outputs = [use(given, block) for given in source.outputs()]
         return block
 
-    return read_block(graph)
+    return read_block(frozen.graph)
 
 
 def _passes(kind: Any, nested: bool = False) -> bool:
@@ -163,16 +182,22 @@ def _passes(kind: Any, nested: bool = False) -> bool:
     return name in containers and all(_passes(each, inside) for each in kind.containedTypes())
 
 
-def _origin(node: Any, prefix: str) -> Origin:
+def _source(node: Any, users_only: bool) -> str:
     places = [(a or c, b or d) for a, b, c, d in _LOCATION.findall(node.sourceRange())]
-    file, line = next((p for p in places if not p[0].startswith(_TORCH)), (places or [("", "")])[0])
+    lines = (f"{Path(file).name}:{n}" for file, n in places if not (users_only and _TORCH in file))
+    return next(lines, "")
+
+
+def _origin(node: Any, prefix: str, sites: dict[str, str]) -> Origin:
     if scope := node.scopeName():  # traced
         names = scope.split("/")[-1].split(".")[1:]
     else:
         names = re.findall(r"([^.()]+)\([^()]*\)", node.getModuleHierarchy())
         names = [name for name in names if name not in ("SELF", "TOP")]
+    callers = (sites.get(".".join(names[:depth])) for depth in range(len(names), 0, -1))
+    source = _source(node, True) or next(filter(None, callers), "") or _source(node, False)
     path = ".".join(filter(None, [prefix, *names]))
-    return Origin(f"{Path(file).name}:{line}" if file else "", (path,) if path else ())
+    return Origin(source, (path,) if path else ())
 
 
 @dataclass
@@ -186,7 +211,7 @@ class Cut:
 
 
 def insert_regions(graph: Any, model: Block, cuts: Sequence[Cut], gate: str | None) -> None:
-    """Puts each cut behind `if (result := region(key, inputs)) is None`.
+    """Puts a call of the region op before each cut, whose nodes then run only if it declines.
 
     The nodes stay as the other branch. So a region can decline any call, TorchScript's alias
     analysis still sees every write, and the graph runs wherever the region is unknown.
@@ -200,15 +225,13 @@ def insert_regions(graph: Any, model: Block, cuts: Sequence[Cut], gate: str | No
             for block, source in zip(node.blocks, nodes[node.index].blocks()):
                 native.update(zip(block.inputs, source.inputs()))
     graph.setInsertPoint(nodes[0] if nodes else graph.return_node())
-    none, admitted = graph.insertConstant(None), graph.insertConstant(True)
+    admitted = graph.insertConstant(True)
     if gate is not None:
-        answer = _call_region(graph, gate, list(graph.inputs())[1:], admitted)
-        admitted = _add(graph, "aten::__isnot__", [answer, none], torch.BoolType.get()).output()
+        admitted, _ = _call_region(graph, gate, list(graph.inputs())[1:], admitted)
     for cut in cuts:
         members = [nodes[node.index] for node in cut.nodes]
         graph.setInsertPoint(members[0])
-        answer = _call_region(graph, cut.key, [native[given] for given in cut.inputs], admitted)
-        answered = _add(graph, "aten::__isnot__", [answer, none], torch.BoolType.get()).output()
+        answered, answer = _call_region(graph, cut.key, [native[v] for v in cut.inputs], admitted)
         made = [native[each] for each in cut.outputs]
         types = [each.type() for each in made]
         choice = _add(graph, "prim::If", [answered], *types)
@@ -239,4 +262,4 @@ def _call_region(graph: Any, key: str, inputs: list[Any], admitted: Any) -> Any:
         graph, "prim::TupleConstruct", inputs, torch.TupleType([v.type() for v in inputs])
     )
     given = [graph.insertConstant(key), packed.output(), admitted]
-    return _add(graph, REGION_OP, given, torch.AnyType.get()).output()
+    return _add(graph, REGION_OP, given, torch.BoolType.get(), torch.AnyType.get()).outputs()

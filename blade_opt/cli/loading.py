@@ -1,0 +1,88 @@
+"""Models and samples, as they are named on the command line."""
+
+import functools
+import importlib
+import pickle
+import sys
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from blade_opt.errors import BladeError, summarize
+from blade_opt.shape_infer.samples import Sample
+
+_TOKENIZER_OUTPUTS = {
+    "transformers.tokenization_utils_base.BatchEncoding",
+    "transformers.feature_extraction_utils.BatchFeature",
+    "transformers.image_processing_base.BatchFeature",
+    "tokenizers.Encoding",
+}
+
+
+def load_model(name: str) -> nn.Module:
+    if Path(name).is_file():
+        return _from_file(Path(name))
+    if ":" not in name:
+        raise BladeError(f"No such model file: {name}. For Python code, write module:factory.")
+    sys.path.insert(0, "")
+    try:
+        module_name, _, attribute = name.partition(":")
+        found = functools.reduce(
+            getattr, attribute.split("."), importlib.import_module(module_name)
+        )
+        model = found if isinstance(found, nn.Module) else found()  # type: ignore[operator]
+    except Exception as error:  # the user's code
+        raise BladeError(f"Cannot make the model {name}: {summarize(error)}") from error
+    if not isinstance(model, nn.Module):
+        raise BladeError(f"{name} gave a {type(model).__name__}, not an nn.Module.")
+    return model
+
+
+def _from_file(path: Path) -> nn.Module:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {name.partition("/")[2] for name in archive.namelist()}
+        with warnings.catch_warnings(action="ignore"):
+            if "constants.pkl" in members:
+                return torch.jit.load(path)
+            if "archive_format" in members:
+                return _Exported(torch.export.load(path))
+    except (zipfile.BadZipFile, RuntimeError, OSError) as error:
+        raise BladeError(f"Cannot read the model {path}: {summarize(error)}") from error
+    raise BladeError(
+        f"{path} is not a TorchScript or .pt2 file. For Python code, write module:factory."
+    )
+
+
+class _Exported(nn.Module):
+    """An exported program. Its own module checks inputs in hooks, and refuses `eval()`."""
+
+    def __init__(self, program: torch.export.ExportedProgram) -> None:
+        super().__init__()
+        self.program = program.module()
+        self.program._forward_pre_hooks.clear()
+        self.program._forward_hooks.clear()
+        self.forward = self.program.forward
+        for each in self.modules():
+            each.training = False
+
+
+def load_samples(path: Path) -> Any:
+    """Loads tensors and containers only, so the file cannot run code."""
+    try:
+        allowed: list[Any] = [Sample]
+        for name in _TOKENIZER_OUTPUTS & set(
+            torch.serialization.get_unsafe_globals_in_checkpoint(path)
+        ):
+            module, _, attribute = name.rpartition(".")
+            allowed.append((getattr(importlib.import_module(module), attribute), name))
+        with torch.serialization.safe_globals(allowed):
+            return torch.load(path, weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise BladeError(f"{path} holds more than tensors, containers and plain values.") from error
+    except (OSError, RuntimeError, ValueError, ImportError) as error:
+        raise BladeError(f"Cannot read the samples {path}: {summarize(error)}") from error

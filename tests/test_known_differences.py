@@ -1,0 +1,100 @@
+"""Rare values on which a backend would differ from Torch. Samples here are ordinary on purpose."""
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from tests.support import Net, check, engine_calls, optimize
+
+NAN, INF = float("nan"), float("inf")
+ON_FLOATS = {
+    "amax": lambda x: x.amax(1),
+    "amin": lambda x: x.amin(),
+    "max": lambda x: x.max(1).values,
+    "argmax": lambda x: x.argmax(1),
+    "argmin": lambda x: x.argmin(1),
+    "max_pool": lambda x: F.max_pool2d(x[None, None], 2),
+    "relu": torch.relu,
+    "conv_relu": lambda x: F.conv2d(x[None, None], x.new_ones(8, 1, 1, 1)).relu(),
+    "relu_of_log": lambda x: (x + 9).log().relu(),
+    "clamp": lambda x: x.clamp(-1, 1),
+    "hardswish": F.hardswish,
+    "maximum": lambda x: torch.maximum(x, x.flip(0)),
+    "topk": lambda x: x.topk(2).values,
+    "softmax": lambda x: x.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+    "gelu": lambda x: F.gelu(x.clamp(min=-20) + 0 * x),
+    "sign": torch.sign,
+    "compare": lambda x: (x >= 0, x <= 0, x != x),
+}
+
+
+@pytest.mark.parametrize("name", ON_FLOATS)
+def test_nan_and_infinity(name, device, randn):
+    module = Net(lambda m, x: ON_FLOATS[name](x))
+    fast = optimize(module, randn(4, 8), device)
+    check(fast, module, randn(4, 8), tolerance=5e-3)
+    for rare in (NAN, INF, -INF, -20.0):
+        x = randn(4, 8)
+        x[1, 2] = x[2, 7] = rare
+        check(fast, module, x, engines=None, tolerance=5e-3)
+
+
+ON_INTEGERS = {
+    "arithmetic": lambda n: n * 3 + 1 - n,
+    "sum": lambda n: (n.sum(), n.sum(0, keepdim=True), n.cumsum(1)),
+    "extremes": lambda n: (n.amax(1), n.amin(), n.argmax(1), n.clamp(min=0), n.abs()),
+    "pairwise": lambda n: (torch.maximum(n, n.flip(0)), torch.minimum(n, n.flip(0)), n.sign()),
+    "floor_divide": lambda n: (n // 7, n // -7, torch.div(n, 7, rounding_mode="trunc")),
+    "remainder": lambda n: (n % 7, n % -7, n.fmod(7)),
+    "product": lambda n: (n[:, :1].prod(1), n[:, :1] @ torch.ones_like(n[:1]).cpu().to(n.device)),
+    "compare": lambda n: (n > 5, n == n.flip(1), torch.where(n < 0, n, -n)),
+}
+
+
+@pytest.mark.parametrize("name", ON_INTEGERS)
+def test_large_and_negative_integers(name, device):
+    if name == "product" and device == "cuda":
+        pytest.skip("Torch has no integer matmul on the GPU")
+    module = Net(lambda m, n: ON_INTEGERS[name](n + 0))
+    fast = optimize(module, torch.randint(1, 9, (4, 8), device=device), device)
+    for bound in (20, 1 << 33, 1 << 58):
+        check(fast, module, torch.randint(-bound, bound, (4, 8), device=device))
+
+
+def test_fully_masked_attention_rows_are_zero(device, randn):
+    module = Net(lambda m, x, mask: F.scaled_dot_product_attention(x, x, x, mask))
+    mask = torch.ones(2, 1, 4, 4, dtype=torch.bool, device=device).tril()
+    fast = optimize(module, (randn(2, 2, 4, 8), mask), device)
+    mask[0, 0, 2] = False
+    check(fast, module, randn(2, 2, 4, 8), mask)
+
+
+REJECTED = {
+    "embedding": lambda table, i: F.embedding(i, table),
+    "gather": lambda table, i: table.gather(0, i[:, None]),
+    "index_select": lambda table, i: table.index_select(0, i),
+    "scatter": lambda table, i: table.scatter(0, i[:, None], table),
+}
+
+
+@pytest.mark.parametrize("index", [-1, 8])
+@pytest.mark.parametrize("name", REJECTED)
+def test_an_index_out_of_range_raises_as_in_torch(name, index):
+    module = Net(lambda m, i: REJECTED[name](m.a.weight, i) * 2)
+    fast = optimize(module, torch.tensor([1, 2]))
+    with pytest.raises((IndexError, RuntimeError)) as expected:
+        module(torch.tensor([1, index]))
+    with pytest.raises(expected.type):
+        fast(torch.tensor([1, index]))
+    assert engine_calls(fast) == 0
+    check(fast, module, torch.tensor([7, 0]))
+
+
+def test_integer_division_by_zero_raises():
+    module, n = Net(lambda m, a, b: (a + 1) // b), torch.tensor([4, 6])
+    fast = optimize(module, (n, n - 1))
+    with pytest.raises(RuntimeError, match="ZeroDivision"):
+        fast(n, n - 4)
+    check(fast, module, n, n - 9)

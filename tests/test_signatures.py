@@ -1,0 +1,107 @@
+"""The result is called like the module, and answers in the same containers."""
+
+import inspect
+from collections import OrderedDict, namedtuple
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import blade_opt
+from tests.support import Net, check, left_in_torch, optimize, report
+
+Pair = namedtuple("Pair", "first second")
+
+
+@dataclass
+class Scores:
+    logits: torch.Tensor
+    note: str = "ok"
+
+
+class Flexible(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(8, 8)
+
+    def forward(self, x, batch, scale=2.0, *, mask=None, mode="sum"):
+        y = self.layer(x) * scale + batch["image"] - batch["extra"][1]
+        y = y if mask is None else y * mask
+        return {"y": y, "parts": [Pair(y + 1, (None, 3))], "scores": Scores(getattr(y, mode)(1))}
+
+
+def test_keywords_defaults_and_containers(device, randn):
+    def batch(n):
+        return {"image": randn(n, 8), "extra": [randn(1), randn(n, 8)]}
+
+    module = Flexible().eval()
+    samples = [(randn(2, 8), batch(2)), blade_opt.Sample(randn(5, 8), batch=batch(5))]
+    samples.append({"x": randn(2, 8), "batch": batch(2), "mask": randn(2, 8), "mode": "mean"})
+    fast = optimize(module, samples, device, require_full_compilation=True)
+    check(fast, module, randn(3, 8), batch(3))
+    check(fast, module, batch=batch(4), x=randn(4, 8), scale=2.0, mask=None)
+    check(fast, module, randn(2, 8), batch(2), mode="mean", mask=randn(2, 8))
+    check(fast, module, randn(3, 8), batch(3), 3.0, engines=False)
+    assert inspect.signature(fast.forward) == inspect.signature(module.forward)
+    names = [each["name"] for each in report(fast)["inputs"]]
+    assert names == ["x", "batch.image", "batch.extra.0", "batch.extra.1", "mask"]
+
+
+def test_keyword_order_does_not_swap_tensors():
+    module = Net(lambda m, x, y: m.a(x) - y)
+    x, y = torch.randn(2, 2, 8)
+    fast = optimize(module, {"x": x, "y": y})
+    check(fast, module, x=x, y=y)
+    check(fast, module, y=y, x=x, engines=None)
+
+
+def test_ordered_dict_and_sizes_come_back_as_they_were():
+    module = Net(lambda m, x: (OrderedDict(y=m.a(x)), x.shape, x.shape[0] * 2, x.max(1)))
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(6, 8)])
+    check(fast, module, torch.randn(3, 8))
+
+
+@pytest.mark.parametrize(
+    "samples",
+    [
+        lambda x: x,
+        lambda x: (x,),
+        lambda x: {"input": x},
+        lambda x: [[x], [x]],
+        lambda x: (row for row in [x]),
+        lambda x: DataLoader(TensorDataset(x), batch_size=4),
+        blade_opt.Sample,
+    ],
+)
+def test_every_form_of_samples(samples):
+    module = nn.Linear(8, 2).eval()
+    check(optimize(module, samples(torch.randn(4, 8))), module, torch.randn(4, 8))
+
+
+def test_int_argument_varies_over_its_range():
+    module = Net(lambda m, x, k: m.a(x)[:, :k] * k)
+    fast = optimize(module, [(torch.randn(2, 8), 2), (torch.randn(2, 8), 6)])
+    check(fast, module, torch.randn(2, 8), 4)
+    check(fast, module, torch.randn(2, 8), -1, engines=False)
+
+
+def test_argument_that_cannot_be_guarded_keeps_children_in_engines():
+    module = Net(lambda m, x, after: after(m.a(x)))
+    fast = optimize(module, (torch.randn(2, 8), lambda y: y + 1))
+    check(fast, module, torch.randn(2, 8), lambda y: y * 3)
+    assert left_in_torch(fast) == {"Net.forward": "not_captured"}
+
+
+def test_transformers_output_classes_and_cache():
+    transformers = pytest.importorskip("transformers")
+    config = transformers.GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=50)
+    module = transformers.GPT2LMHeadModel(config).eval()
+    samples = [{"input_ids": torch.randint(50, shape)} for shape in [(1, 4), (3, 9)]]
+    fast = optimize(module, samples)
+    output = check(fast, module, torch.randint(50, (2, 6)))
+    assert output.logits is output["logits"]
+    assert output.past_key_values.get_seq_length() == 6
+    assert len(report(fast)["clusters"]) == 1
+    assert fast.config.n_layer == 1

@@ -1,0 +1,179 @@
+"""Scripted, traced and loaded modules."""
+
+import io
+from typing import NamedTuple
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from tests.support import assert_close, check, engine_calls, engine_ops, optimize, report
+
+
+def small_resnet():
+    return torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1, 1, 1, 1], 10).eval()
+
+
+def reloaded(module):
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    file.seek(0)
+    return torch.jit.load(file)
+
+
+@pytest.mark.parametrize("form", ["scripted", "traced", "loaded"])
+def test_resnet_is_one_engine(form, device, randn):
+    eager, x = small_resnet().to(device), randn(1, 3, 32, 32)
+    module = torch.jit.trace(eager, x) if form == "traced" else torch.jit.script(eager)
+    module = reloaded(module) if form == "loaded" else module
+    fast = optimize(module, [x, randn(4, 3, 32, 32)], device, require_full_compilation=True)
+    assert isinstance(fast, torch.jit.ScriptModule)
+    assert len(report(fast)["clusters"]) == 1
+    tolerance = 5e-3 if device == "cuda" else None
+    for batch in (1, 3, 3, 3):
+        check(fast, eager, randn(batch, 3, 32, 32), tolerance=tolerance)
+    check(fast, eager, randn(5, 3, 32, 32), engines=False, tolerance=tolerance)
+
+
+class Decoder(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.up, self.down = nn.GRUCell(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, state, steps: int):
+        outputs: list[torch.Tensor] = []
+        history = state.unsqueeze(1)
+        for step in range(steps):
+            state = self.cell(history.mean(1) + step, state)
+            if bool(state.sum() > 0):
+                state = -self.up(state).abs()
+            else:
+                state = self.down(state).abs() + 1
+            history = torch.cat([history, state.unsqueeze(1)], 1)
+            outputs.append(state)
+        return torch.stack(outputs), len(outputs)
+
+
+def test_decoder_loop_runs_engines_at_unseen_step_counts(device, randn):
+    module = torch.jit.script(Decoder().eval())
+    fast = optimize(module, [(randn(2, 8), 4), (randn(4, 8), 6)], device)
+    for steps in (1, 5, 20):
+        before = engine_calls(fast)
+        check(fast, module, randn(3, 8), steps, engines=None)
+        assert engine_calls(fast) - before >= 2 * steps
+    assert report(fast)["fallback_calls"] == 0
+
+
+class Result(NamedTuple):
+    total: torch.Tensor
+    parts: dict[str, torch.Tensor]
+
+
+class Containers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, xs: list[torch.Tensor], extra: torch.Tensor | None = None, gain: float = 2.0):
+        found = [self.a(x) for x in xs]
+        alias = found
+        found.append(torch.nonzero(found[0] > 0).sum() + found[0])
+        alias.append(self.b(found[-1]) * gain)
+        if extra is not None:
+            found[0] = found[0] + extra
+        return Result(torch.stack(found).sum(0), {"last": found[-1]})
+
+
+def test_lists_changed_on_both_sides_of_a_fallback(device, randn):
+    module = torch.jit.script(Containers().eval())
+    fast = optimize(module, [([randn(2, 8), randn(2, 8)],), ([randn(2, 8)], randn(8))], device)
+    for args in [([randn(2, 8), randn(2, 8)],), ([randn(2, 8)], randn(8))]:
+        before = engine_calls(fast)
+        actual, expected = fast(*args), module(*args)
+        assert_close(list(actual), list(expected))
+        assert actual._fields == ("total", "parts") and engine_calls(fast) > before
+    xs = [randn(2, 8)] * 3
+    assert_close(list(fast(xs, gain=-1.0)), list(module(xs, gain=-1.0)))
+
+
+class Effects(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a, self.calls = nn.Linear(8, 8), 0
+        self.register_buffer("total", torch.zeros(8))
+
+    def forward(self, x, log):
+        log.add_(self.a(x).sum())
+        self.calls += 1
+        self.total += x.sum(0)
+        first = torch.rand_like(x)
+        if bool(x.sum() != 0):
+            x = x[1:]
+        return x, first, torch.rand_like(first), self.total * self.calls
+
+
+def test_writes_state_views_and_random_ops(device, randn):
+    module = torch.jit.script(Effects().eval())
+    fast = optimize(module, (randn(3, 8), randn(1)), device)
+    assert module.calls == 0
+    for _ in range(4):
+        x, ours = randn(3, 8), randn(1)
+        theirs = ours.clone()
+        view, first, second, total = fast(x, ours)
+        with torch.no_grad():
+            assert_close((total, ours), (module(x, theirs)[3], theirs))
+        assert view.data_ptr() == x[1:].data_ptr() and not torch.equal(first, second)
+    assert "aten::linear" in engine_ops(fast) and engine_calls(fast) >= 4
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.a = nn.Linear(8, 8)
+
+    def forward(self, x):
+        batch, length, width = x.shape
+        return self.a(x).view(batch * length, 2, width // 2).softmax(-1).view(batch, -1)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_size_arithmetic_joins_the_engine(traced):
+    eager = Heads().eval()
+    module = torch.jit.trace(eager, torch.randn(2, 3, 8)) if traced else torch.jit.script(eager)
+    fast = optimize(module, [torch.randn(2, 3, 8), torch.randn(5, 7, 8)])
+    assert len(report(fast)["clusters"]) == 1
+    check(fast, eager, torch.randn(4, 4, 8))
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_exclusions_name_module_and_line(traced):
+    eager = nn.Sequential(Heads(), nn.Linear(24, 2)).eval()
+    x = torch.randn(2, 3, 8)
+    module = torch.jit.trace(eager, x) if traced else torch.jit.script(eager)
+    fast = optimize(module, x, torch_executed_modules=["0.a"], torch_executed_ops=["aten::softmax"])
+    check(fast, eager, x)
+    left = {each["op"]: each for each in report(fast)["fallbacks"]}
+    assert left["aten::linear"]["module"] == "0.a"
+    assert left["aten::softmax"]["source"].startswith("test_torchscript.py:")
+
+
+def test_later_edits_do_not_reach_the_result():
+    module, x = torch.jit.script(nn.Linear(8, 8).eval()), torch.randn(3, 8)
+    expected = module(x).detach()
+    fast = optimize(module, x[:2])
+    module.weight.data.zero_()
+    assert_close((fast(x[:2]), fast(x)), (expected[:2], expected))
+    assert engine_calls(fast) == 1
+
+
+def test_script_inside_a_python_module_and_optimizing_twice():
+    module, x = (
+        nn.Sequential(torch.jit.script(Heads()), nn.Linear(24, 2)).eval(),
+        torch.randn(2, 3, 8),
+    )
+    fast = optimize(module, x)
+    assert len(report(fast)["clusters"]) == 2
+    check(optimize(fast, x), module, x)
+    script = torch.jit.script(Heads().eval())
+    check(optimize(optimize(script, x), x), script, x)

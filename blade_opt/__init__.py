@@ -9,6 +9,7 @@ from blade_opt.errors import (
     SampleError,
     UnpreparedCallError,
 )
+from blade_opt.generation.api import optimize_generation
 from blade_opt.shape_infer.samples import Sample
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "SampleError",
     "UnpreparedCallError",
     "optimize",
+    "optimize_generation",
     "report",
     "warmup",
 ]

@@ -1,0 +1,1 @@
+"""Text generation for T5 and BART, on the same capture, backends and runtime as `optimize`."""

@@ -1,0 +1,79 @@
+"""Attention for one new token per row, over the cache and over the prompt.
+
+A prompt has `width` rows, its beams or samples. Queries are [batch, width, heads, size].
+
+The cache is [time, 2 * layers, batch, width, heads, size]. Nothing in it ever moves: when beams
+are reordered, `ancestry[prompt, row, time]` says which row wrote the entry that this one inherits.
+
+Each function exists as plain Torch, which any backend can take, and as an op on a Triton kernel,
+which reads only the filled part of the cache and so lets one CUDA graph serve every step.
+"""
+
+import importlib
+import importlib.util
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def has_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
+
+
+def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> Tensor:
+    """`keys` and `values` are [batch, heads, length, size], shared by a prompt's rows."""
+    scores = (query * scale).transpose(1, 2) @ keys.transpose(2, 3)
+    weights = (scores + bias).softmax(-1).to(values.dtype)
+    return (weights @ values).transpose(1, 2)
+
+
+def blocked(visible: Tensor) -> Tensor:
+    """A mask as a bias. It is finite, so that padding cannot make a NaN."""
+    return torch.where(visible, 0.0, torch.finfo(torch.float32).min)
+
+
+def cache_bias(position: Tensor, ancestry: Tensor, by_distance: Tensor | None) -> Tensor:
+    """For `attend_cache`: what each row adds to its scores, for every row's entries at every time."""
+    batch, width, length = ancestry.shape
+    rows = torch.arange(width, device=ancestry.device)
+    distance = position[..., None] - torch.arange(length, device=ancestry.device)
+    inherited = (ancestry[..., None] == rows) & (distance > 0)[..., None]
+    own = (rows[:, None, None] == rows).expand(batch, width, 1, width)
+    bias = blocked(torch.cat([inherited, own], 2))[:, None]
+    if by_distance is not None:
+        distance = torch.cat([distance, torch.zeros_like(position)[..., None]], 2)
+        looked_up = torch.embedding(by_distance, distance.clamp(0, len(by_distance) - 1))
+        bias = bias + looked_up.permute(0, 3, 1, 2)[..., None]
+    return bias.flatten(3)
+
+
+def attend_cache(
+    query: Tensor, key: Tensor, value: Tensor, cache: Tensor, layer: int, bias: Tensor, scale: float
+) -> Tensor:
+    keys, values = (
+        torch.cat([cache[:, 2 * layer + index], new[None]]).permute(1, 3, 0, 2, 4).flatten(2, 3)
+        for index, new in enumerate((key, value))
+    )
+    return attend(query, keys, values, bias, scale)
+
+
+def _define(name: str, arguments: str) -> Any:
+    def launch(*args: Any) -> Tensor:
+        kernels = importlib.import_module("blade_opt.generation.kernels.attention")
+        return getattr(kernels, name)(*args)
+
+    torch.library.define(f"blade_opt::{name}", f"(Tensor query, {arguments}) -> Tensor")
+    torch.library.impl(f"blade_opt::{name}", "default", launch)
+    torch.library.register_fake(
+        f"blade_opt::{name}", lambda query, *_: query.new_empty(query.shape)
+    )
+    return getattr(torch.ops.blade_opt, name).default
+
+
+attend_cache_op = _define(
+    "attend_cache",
+    "Tensor key, Tensor value, Tensor cache, int layer, Tensor position, Tensor ancestry, "
+    "Tensor? by_distance, float scale",
+)
+attend_prompt_op = _define("attend_prompt", "Tensor keys, Tensor values, Tensor mask, float scale")

@@ -1,0 +1,215 @@
+"""What `optimize_generation` returns."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from blade_opt.calls import autocast_state
+from blade_opt.config import Config
+from blade_opt.errors import BladeError, summarize
+from blade_opt.generation.decoding import Decoding, Job, Regions
+from blade_opt.generation.prompts import checked_prompts
+from blade_opt.generation.replaying import ReplayedDecoding
+from blade_opt.generation.settings import Settings, merge, resolve
+from blade_opt.generation.spec import Spec
+from blade_opt.plan import Plan, TensorRange
+from blade_opt.runtime.module import SESSION_ATTRIBUTE, session_of
+from blade_opt.runtime.session import Miss, Session
+
+_MAX_KEPT = 32  # sets of buffers, each with its two CUDA graphs
+_MAX_KEPT_SHARE = 0.25  # of the GPU's memory
+
+
+@dataclass
+class Request:
+    ids: Tensor
+    mask: Tensor
+    options: dict[str, Any]
+    streamer: Any
+
+    @classmethod
+    def of(cls, spec: Spec, inputs: Any = None, generation_config: Any = None, **given: Any) -> Any:
+        """Raises BladeError for a bad prompt, and Miss if the prompt is not given as ids."""
+        ids = given.pop("input_ids", None)
+        if inputs is not None and ids is not None:
+            raise BladeError("generate takes the prompt as inputs or as input_ids, not as both.")
+        ids = inputs if ids is None else ids
+        if ids is None:
+            for name in ("inputs_embeds", "encoder_outputs"):
+                if given.get(name) is not None:
+                    raise Miss(f"generate was given {name}")
+            raise BladeError("The prompt is empty: generate needs input_ids.")
+        ids, mask = checked_prompts(ids, given.pop("attention_mask", None), spec)
+        streamer = given.pop("streamer", None)
+        return cls(ids, mask, merge(spec.defaults, generation_config, given), streamer)
+
+
+@dataclass(eq=False)
+class _Session(Session):
+    spec: Any = None
+    regions: Any = None
+    hot: list[dict[str, Any]] = field(default_factory=list)
+    kept: dict[Job, ReplayedDecoding] = field(default_factory=dict)  # the latest used comes last
+    capturable: bool = True
+
+    def warm_up(self) -> None:
+        if self.graphs is None:
+            return
+        with self.graphs.warming():
+            for each in self.hot:
+                settings = resolve(each["options"], self.spec.vocabulary, self.spec.positions)
+                ids = torch.zeros(each["shape"], dtype=torch.long, device=self.device)
+                with self.decoding(ids, ids == 0, settings):
+                    pass
+
+    @contextmanager
+    def decoding(self, ids: Tensor, mask: Tensor, settings: Settings) -> Iterator[Decoding]:
+        """Buffers that hold the prompts, for the caller alone."""
+        job = Job.of(settings, len(ids), ids.shape[1], self.spec, rounded=self.graphs is not None)
+        with torch.inference_mode(False), torch.no_grad():
+            if self.graphs is None or not self.regions.kernels:
+                decoding = Decoding(job, self.regions, self.spec, self.device)
+                decoding.load(ids, mask, settings)
+                yield decoding
+                return
+            with self.graphs.lock, torch.cuda.device(self.device):
+                self.graphs.join()
+                try:
+                    decoding = self.kept.pop(job, None) or self._allocate(job)
+                    decoding.load(ids, mask, settings)
+                    self._capture(decoding)
+                    yield decoding
+                    self.kept[job] = decoding
+                finally:
+                    self.graphs.leave()
+
+    def _allocate(self, job: Job) -> ReplayedDecoding:
+        budget = _MAX_KEPT_SHARE * torch.cuda.get_device_properties(self.device).total_memory
+        while len(self.kept) >= _MAX_KEPT or sum(d.nbytes for d in self.kept.values()) > budget:
+            torch.cuda.synchronize(self.device)  # they may have last run on another stream
+            del self.kept[next(iter(self.kept))]
+        return ReplayedDecoding(job, self.regions, self.spec, self.device)
+
+    def _capture(self, decoding: ReplayedDecoding) -> None:
+        assert self.graphs is not None
+        allowed = self.graphs.may_capture(repeated=True)
+        if decoding.captured or not decoding.cached or not self.capturable:
+            return
+        if not allowed:
+            self.plan.note(
+                "A call ran without CUDA graphs, which cannot be captured while other threads "
+                "work. Pass such a call to blade_opt.warmup first."
+            )
+            return
+        try:
+            decoding.capture(self.graphs)
+        except Miss:
+            pass  # the call itself misses next, and is counted there
+        except RuntimeError as error:
+            self.capturable = False
+            self.plan.note(f"The loop runs without its CUDA graph: {summarize(error)}")
+
+
+class Generator:
+    """Generates as the model does. All that it needs is what its constructor takes:
+
+    - `modules`: optimized modules by name. "encoder" and "step" are always there, and "prefix" if
+      a sample had `use_cache=False`.
+    - `state`: plain data, fit for JSON. "spec" holds the fields of a `Spec`, "kernels" says
+      whether the step uses the Triton attention, and "hot" lists the calls that `warmup` prepares.
+    - `model`: a snapshot of the transformers model. It only serves the calls that the loop cannot,
+      and without it those raise a BladeError.
+    """
+
+    def __init__(self, modules: dict[str, Any], state: dict[str, Any], model: Any = None) -> None:
+        self.modules, self.state, self.model = modules, state, model
+        self.spec = Spec(**state["spec"])
+        step = session_of(modules["step"])
+        self.device = step.device
+        regions = Regions(
+            modules["encoder"], modules["step"], modules.get("prefix"), state["kernels"]
+        )
+        config = Config(on_miss=step.config.on_miss)
+        plan = _joint_plan(modules, self.spec, state["hot"])
+        self._session = _Session(config, self.device, plan, spec=self.spec, regions=regions)
+        self._session.hot = state["hot"]
+        self._session.start_serving()
+        vars(self)[SESSION_ATTRIBUTE] = self._session
+
+    def generate(self, inputs: Any = None, generation_config: Any = None, **kwargs: Any) -> Any:
+        """Takes what transformers' `generate` takes, and returns what it returns."""
+        try:
+            request = Request.of(self.spec, inputs, generation_config, **kwargs)
+            settings = self._settings(request)
+        except Miss as miss:
+            if self.model is None:
+                raise BladeError(f"This call needs the transformers model: {miss}.") from None
+            self._session.record(miss)
+        else:
+            with self._session.decoding(request.ids, request.mask, settings) as decoding:
+                return decoding.run(request.streamer).to(request.ids.device)
+        return self.model.generate(inputs, generation_config, **kwargs)
+
+    __call__ = generate
+
+    def decoding(self, **kwargs: Any) -> Any:
+        """A context that holds the loop for these arguments of `generate`, to run step by step."""
+        try:
+            request = Request.of(self.spec, **kwargs)
+            return self._session.decoding(request.ids, request.mask, self._settings(request))
+        except Miss as miss:
+            raise BladeError(f"This call would run in transformers: {miss}.") from None
+
+    def _settings(self, request: Request) -> Settings:
+        spec = self.spec
+        settings = resolve(request.options, spec.vocabulary, spec.positions)
+        if settings.beam_search and request.streamer is not None:
+            raise Miss("generate was given a streamer together with num_beams")
+        if autocast_state():
+            raise Miss("generate was called under autocast")
+        for name, size, most in (
+            ("batch", len(request.ids), spec.max_batch),
+            ("input length", request.ids.shape[1], spec.max_prompt),
+            ("beams or samples per prompt", settings.width, spec.max_width),
+            ("output length", settings.max_length, spec.max_length),
+        ):
+            if size > most:
+                raise Miss(f"outside the prepared ranges: {name} {size}, above {most}")
+        if not settings.use_cache and "prefix" not in self.modules:
+            self._session.plan.note(
+                "A call with use_cache=False ran on the cached step, which gives the same tokens. "
+                "To run without the cache, give a sample that has use_cache=False."
+            )
+        return settings
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise BladeError("An optimized model cannot be pickled or copied. Use blade_opt.save.")
+
+
+def _joint_plan(modules: dict[str, Any], spec: Spec, hot: list[dict[str, Any]]) -> Plan:
+    """One plan for `report`, which shares its counters with those of the modules."""
+    prompts = [list(shape) for shape in dict.fromkeys(tuple(each["shape"]) for each in hot)]
+    outputs = [spec.max_width, spec.max_length]
+    joint = Plan(
+        inputs=[
+            TensorRange("input_ids", "int64", [1, 1], prompts, [spec.max_batch, spec.max_prompt]),
+            TensorRange("output", "int64", [1, 2], [outputs], outputs),
+        ]
+    )
+    for name, module in modules.items():
+        plan = session_of(module).plan
+        for cluster in plan.clusters:
+            cluster.name = f"{name}.{cluster.name.removeprefix(f'{name}.')}"
+        for placement in plan.placements:
+            placement.stretch = f"{name}.{placement.stretch.removeprefix(f'{name}.')}"
+        plan.misses = joint.misses
+        joint.clusters += plan.clusters
+        joint.fallbacks += plan.fallbacks
+        joint.placements += plan.placements
+        for note in plan.notes:
+            joint.note(note)
+    return joint

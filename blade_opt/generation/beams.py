@@ -22,8 +22,6 @@ class BeamSearch(Search):
         self.results = torch.zeros_like(self.history)
         self.result_scores = torch.zeros_like(self.scores)
         self.divisors = (self.times.double() ** settings.length_penalty).float()  # by new tokens
-        # Enough that a full set of beams goes on, even if each has all end tokens among its best.
-        self.candidates = settings.width * max(2, 1 + len(settings.end_tokens))
         self.hopes_for_length = settings.early_stopping == "never" and settings.length_penalty > 0
 
     def reset(self) -> None:
@@ -35,7 +33,7 @@ class BeamSearch(Search):
     def advance(self, logits: Tensor) -> None:
         batch, width = self.tokens.shape
         totals = self.ruled(logits.float().log_softmax(1)) + self.scores.view(-1, 1)
-        scores, index = totals.view(batch, -1).topk(self.candidates)
+        scores, index = totals.view(batch, -1).topk(self.settings.candidates)
         parents, tokens = index // self.vocabulary, index % self.vocabulary
         at_limit = self.position[:, :1] + 2 >= self.limits[1]
         ended = self.is_end[tokens] | at_limit

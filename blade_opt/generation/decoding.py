@@ -13,7 +13,7 @@ from blade_opt.generation.settings import Settings
 from blade_opt.generation.spec import Spec, bucket
 
 SHORTEST = 2  # capture treats a size of 1 as a case of its own, so lengths are padded past it
-_MAX_KERNEL_CANDIDATES = 32
+_MAX_KERNEL_CANDIDATES = 24  # one program ranks them in its registers
 
 
 @dataclass
@@ -126,4 +126,8 @@ class Decoding:
 def _search_for(job: Job, spec: Spec, device: torch.device, kernels: bool) -> Search:
     settings = job.settings
     kind = BeamSearch if settings.beam_search else Search
+    if kernels and not settings.sampling and settings.candidates <= _MAX_KERNEL_CANDIDATES:
+        from blade_opt.generation.kernels.search import BeamKernels, GreedyKernels
+
+        kind = BeamKernels if settings.beam_search else GreedyKernels
     return kind(settings, job.batch, job.capacity, spec.vocabulary, device)

@@ -76,6 +76,11 @@ class Settings:
     top_p: float = field(compare=False)
     use_cache: bool
 
+    @property
+    def candidates(self) -> int:
+        """Enough that all beams go on, even if each has every end token among its best."""
+        return self.width * max(2, 1 + len(self.end_tokens))
+
 
 def options_of(generation_config: Any) -> dict[str, Any]:
     """What a `GenerationConfig` sets, as plain data."""

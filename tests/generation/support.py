@@ -1,6 +1,9 @@
 """Tiny models whose outputs vary, and a check of tokens and engines together."""
 
+import functools
+
 import torch
+from torch.nn.functional import pad
 from transformers import (
     BartConfig,
     BartForConditionalGeneration,
@@ -12,39 +15,70 @@ from tests.support import report
 
 VOCABULARY = 24
 POSITIONS = 40
-FAMILIES = ["t5", "flan", "bart"]
+OPTIONS = [
+    {},
+    {"max_length": 6},
+    {"max_new_tokens": 1},
+    {"min_length": 14, "max_length": 20},
+    {"min_new_tokens": 9, "max_new_tokens": 9},
+    {"no_repeat_ngram_size": 1},
+    {"no_repeat_ngram_size": 2, "min_length": 25, "max_length": 30},
+    {"no_repeat_ngram_size": 3, "min_length": 25, "max_length": 30},
+    {"repetition_penalty": 1.7},
+    {"repetition_penalty": 0.6, "no_repeat_ngram_size": 2},
+    {"forced_bos_token_id": 5, "forced_eos_token_id": 7, "max_length": 8},
+    {"eos_token_id": [1, 2, 9], "pad_token_id": 4},
+    {"eos_token_id": None, "forced_eos_token_id": None, "max_length": 12},
+]
+BEAM_OPTIONS = [
+    {"length_penalty": 2.0},
+    {"length_penalty": 0.0},
+    {"length_penalty": -1.0},
+    {"early_stopping": True, "length_penalty": 2.0},
+    {"early_stopping": "never", "length_penalty": 2.0},
+    {"num_return_sequences": 2},
+]
 
 
-def tiny(family, layers=2):
-    """Large random weights and few tokens, so that rows differ and end at different times."""
+def untrained(family, width=32):
     torch.manual_seed(1)
+    tokens = {"vocab_size": VOCABULARY, "d_model": width}
     if family == "bart":
-        sizes = {"layers": layers, "attention_heads": 2, "ffn_dim": 32}
+        sizes = {"layers": 2, "attention_heads": 2, "ffn_dim": 2 * width}
         both = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
         config = BartConfig(
-            vocab_size=VOCABULARY, d_model=16, max_position_embeddings=POSITIONS, **both
+            max_position_embeddings=POSITIONS, dropout=0.0, init_std=0.1, **tokens, **both
         )
-        model = BartForConditionalGeneration(config)
-        model.generation_config.forced_bos_token_id = 0
-    else:
-        config = T5Config(
-            vocab_size=VOCABULARY,
-            d_model=16,
-            d_kv=8,
-            d_ff=32,
-            num_layers=layers,
-            num_heads=3,
-            relative_attention_num_buckets=8,
-            relative_attention_max_distance=12,
-            feed_forward_proj="gated-gelu" if family == "flan" else "relu",
-            decoder_start_token_id=0,
-        )
-        model = T5ForConditionalGeneration(config)
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            if "norm" not in name:
-                weight.normal_(0, 1.0 if "relative" in name else 0.4)
-    return model.eval()
+        return BartForConditionalGeneration(config).eval()
+    config = T5Config(
+        d_kv=12,
+        d_ff=2 * width,
+        num_layers=2,
+        num_heads=3,
+        relative_attention_num_buckets=8,
+        relative_attention_max_distance=12,
+        feed_forward_proj="gated-gelu" if family == "flan" else "relu",
+        decoder_start_token_id=0,
+        dropout_rate=0.0,
+        **tokens,
+    )
+    return T5ForConditionalGeneration(config).eval()
+
+
+@functools.cache
+def trained(family, steps=120):
+    """Half-way to copying its prompt: outputs follow the prompt, end early, and beams matter."""
+    model = untrained(family)
+    optimizer = torch.optim.Adam(model.parameters(), 5e-3)
+    for step in range(steps):
+        batch = prompts(32, 12, seed=100 + step)
+        mask = pad(batch["attention_mask"], (0, 1))
+        labels = pad(batch["input_ids"], (0, 1)).masked_fill(mask == 0, -100)
+        labels.scatter_(1, mask.sum(1, keepdim=True), model.config.eos_token_id)
+        model(**batch, labels=labels, use_cache=False).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
 
 
 def prompts(batch, length, device="cpu", seed=0):

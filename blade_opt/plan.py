@@ -23,6 +23,7 @@ class Reason(StrEnum):
     NO_SAMPLE = "no sample reaches it with data"
     NOT_CAPTURED = "could not be captured as a graph"
     INTERPRETED = "left to the TorchScript interpreter"
+    PRECISE = "kept in the model's precision"
     OUT_OF_TIME = "time_budget ran out"
 
 
@@ -94,6 +95,7 @@ class Plan:
     inputs: list[TensorRange] = field(default_factory=list)
     clusters: list[Cluster] = field(default_factory=list)
     fallbacks: list[Fallback] = field(default_factory=list)
+    kept_precise: list[Fallback] = field(default_factory=list)
     placements: list[Placement] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     misses: Counter[str] = field(default_factory=Counter)

@@ -18,6 +18,7 @@ from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import aten, copy_graph, packet, placeholders, value
 from blade_opt.ir.sizes import hull
+from blade_opt.kernels.tuning import tune
 from blade_opt.passes.partition import can_take_scalars
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
@@ -52,6 +53,8 @@ class Inductor(Backend):
         if device.type == "cpu" and not any(map(shutil.which, compilers)):
             raise BackendUnavailableError(f"Inductor needs a C++ compiler: install {compilers[0]}.")
         super().__init__(device)
+        self.wants_fusion = device.type == "cuda"
+        self.precisions = ("fp16", "bf16", "fp8")
 
     def refusal(self, node: fx.Node) -> str | None:
         if not can_take_scalars(node):
@@ -64,6 +67,8 @@ class Inductor(Backend):
         return None
 
     def build(self, job: Job) -> Engine:
+        if self.wants_fusion:
+            tune(job.graph, job.samples, self.device)
         graph, weights = _with_weights_as_inputs(job.graph)
         whole = hull([corner for extent in job.ranges for corner in (extent.min, extent.max)])
         hot = [shapes for extent in job.ranges for shapes in extent.opt]

@@ -3,6 +3,7 @@
 import inspect
 import io
 import operator
+import os
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, redirect_stderr
@@ -20,15 +21,18 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from blade_opt.calls import Call
 from blade_opt.capture.state import PythonState, host_random_state
+from blade_opt.capture.substitutes import substitutes
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import placeholders, value
+from blade_opt.kernels.recurrent import recurrent
 from blade_opt.plan import Origin
+from blade_opt.runtime.lazy_state import Attribute
 from blade_opt.shape_infer.probing import Place
 from blade_opt.shape_infer.watching import storage_key
 from blade_opt.structure import Structure, opaque_type, split
 
-_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[1]), "<")
+_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}", "<")
 _LAYERS = str(Path(torch.__file__).parent / "nn" / "modules")
 _INLINED = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
 
@@ -49,6 +53,7 @@ class Subject:
     function: Callable[..., Any]
     module: nn.Module  # holds every weight and all state that the function uses
     locate: Callable[[FrameType | None], Origin]
+    caches: Collection[Attribute] = ()
 
 
 @dataclass
@@ -101,9 +106,9 @@ def _trace(subject: Subject, call: Call, found: dict[str, Any]) -> list[Any]:
     named = call.named()
     state, drawn = PythonState(subject.module.modules()), host_random_state()
     try:
-        with _stamping_origins(subject):
+        with _stamping_origins(subject), substitutes(subject.module):
             result = call.apply(subject.function, named)
-        if state.moved():
+        if state.moved(apart_from=subject.caches):
             raise CaptureError("it changes Python state, which a graph would freeze")
     finally:
         state.restore()
@@ -240,4 +245,5 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, inputs: Any, blocks: list[s
             values[node] = new = graph.call_function(node.target, args, dict(kwargs))
             new.meta = {key: node.meta.get(key) for key in ("val", "unbacked_bindings")}
             new.meta["origin"] = node.meta.get("custom", {}).get("origin", Origin())
+            new.meta.update({"op": f"aten::{args[0]}"} if node.target is recurrent else {})
     raise AssertionError("a graph ends with its output")

@@ -4,7 +4,7 @@ import inspect
 import random
 import types
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,10 +12,12 @@ import numpy as np
 import torch
 from torch import nn
 
+from blade_opt.runtime.lazy_state import UNSET, Attribute
 from blade_opt.shape_infer.watching import Watch, storage_key
 
 _MAX_DEPTH = 4
 _BOOKKEEPING = set(vars(nn.Module())) - {"_parameters", "_buffers", "training"}
+_BOOKKEEPING |= {"_flat_weights", "_flat_weight_refs"}  # of nn.LSTM, which tracing refreshes
 _OWN_PACKAGES = ("torch.", "builtins", "logging", "typing", "abc", "blade_opt.")
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
@@ -48,11 +50,12 @@ class PythonState:
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         self._saved: dict[int, tuple[Any, list[Any], set[nn.Module]]] = {}
+        self._attributes: dict[nn.Module, dict[str, Any]] = {}
         self._sequences: list[tuple[Any, Any, nn.Module]] = []
         self._outer: dict[nn.Module, list[Any]] = {}
         self.tensors: list[torch.Tensor] = []
         for module in modules:
-            self._saved[id(vars(module))] = (vars(module), _contents(vars(module)), {module})
+            self._attributes[module] = dict(vars(module))
             if isinstance(module, torch.jit.ScriptModule):
                 self.tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 continue
@@ -79,8 +82,24 @@ class PythonState:
         elif hasattr(value, "__dict__") and not type(value).__module__.startswith(_OWN_PACKAGES):
             self._visit(vars(value), owner, depth)
 
-    def moved(self) -> set[nn.Module]:
+    def moved(self, apart_from: Collection[Attribute] = ()) -> set[nn.Module]:
         """The modules that can see a change since the record was made."""
+        owners = {module for module, _ in self._assigned().keys() - set(apart_from)}
+        return owners | self._moved_inside()
+
+    def assignments(self) -> dict[Attribute, Any] | None:
+        """The attributes that were set, or None if anything else changed too."""
+        return None if self._moved_inside() else self._assigned()
+
+    def _assigned(self) -> dict[Attribute, Any]:
+        return {
+            (module, name): vars(module).get(name, UNSET)
+            for module, was in self._attributes.items()
+            for name in (was.keys() | vars(module).keys()) - _BOOKKEEPING
+            if not _same(was.get(name, UNSET), vars(module).get(name, UNSET))
+        }
+
+    def _moved_inside(self) -> set[nn.Module]:
         owners = {owner for item, was, owner in self._sequences if _position(item) != was}
         owners.update(m for m, was in self._outer.items() if not _same(_outer_values(m), was))
         for container, contents, reached_by in self._saved.values():
@@ -89,6 +108,10 @@ class PythonState:
         return owners
 
     def restore(self) -> None:
+        for module, attributes in self._attributes.items():
+            for name in vars(module).keys() - attributes.keys():
+                del vars(module)[name]
+            vars(module).update(attributes)
         for container, contents, _ in self._saved.values():
             if not _same(_contents(container), contents):
                 container.clear()
@@ -151,6 +174,7 @@ class ModuleState:
         self._originals: dict[int, tuple[torch.UntypedStorage, torch.UntypedStorage]] = {}
         self.weights = frozenset(map(storage_key, PythonState(module.modules()).tensors))
         self.stateful: set[nn.Module] = set()  # modules whose Python attributes move
+        self.caches: set[Attribute] = set()  # set on every call, but always to the same value
 
     @property
     def written(self) -> set[int]:

@@ -37,6 +37,15 @@ class Report:
                 }
                 for each in plan.fallbacks
             ],
+            "kept_precise": [
+                {
+                    "op": e.op,
+                    "reason": e.detail,
+                    "source": e.origin.source,
+                    "module": e.origin.module,
+                }
+                for e in plan.kept_precise
+            ],
             "fallback_calls": plan.misses.total(),
             "misses": dict(plan.misses.most_common()),
             "placements": [asdict(each) for each in plan.placements],
@@ -52,6 +61,7 @@ class Report:
             "Inputs": list(map(_tensor, data["inputs"])),
             "Clusters": [line for each in data["clusters"] for line in _cluster(each)] or ["none"],
             "Left in Torch": _fallbacks(data["fallbacks"]) or ["nothing"],
+            "Kept in the model's precision": _fallbacks(data["kept_precise"]),
             "Timings": list(map(_placement, data["placements"])),
             f"Calls that ran in Torch: {data['fallback_calls']}": [
                 f"{count} x {cause}" for cause, count in data["misses"].items()

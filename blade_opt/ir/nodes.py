@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
@@ -39,6 +40,11 @@ def origin(node: fx.Node) -> Origin:
 def packet(node: Any) -> Any:
     """The op that a node calls, whatever the overload; None for anything else."""
     return getattr(getattr(node, "target", None), "overloadpacket", None)
+
+
+def families(names: str) -> frozenset[Any]:
+    """The ATen ops with these names, to compare with `packet`."""
+    return frozenset(getattr(aten, name) for name in names.split())
 
 
 def op_name(node: fx.Node) -> str:
@@ -125,7 +131,10 @@ def emit(
     """Adds a call at the graph's insertion point, with its fake value and the origin of `like`."""
     node = graph.call_function(target, args, kwargs)
     fake_args, fake_kwargs = value(args), value(kwargs)
-    with detect_fake_mode(tensors_in((fake_args, value(like)))) or nullcontext():
+    with (
+        detect_fake_mode(tensors_in((fake_args, value(like)))) or nullcontext(),
+        enable_python_dispatcher(),
+    ):
         node.meta.update(val=target(*fake_args, **fake_kwargs), origin=origin(like))
     return node
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._decomp import decomposition_table
+from torch._dispatch.python import enable_python_dispatcher
 from torch._guards import detect_fake_mode
 from torch._ops import OpOverload
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -50,7 +51,7 @@ def _trace(node: fx.Node, template: Any, function: Callable[[Any], Any]) -> fx.G
         return [] if declined else tree_leaves(made)
 
     try:
-        with detect_fake_mode(tensors_in(value([node, *sources]))):  # type: ignore[union-attr]
+        with detect_fake_mode(tensors_in(value([node, *sources]))), enable_python_dispatcher():  # type: ignore[union-attr]
             fakes = value(sources)
             dense = [f.new_empty(f.shape) if isinstance(f, torch.Tensor) else f for f in fakes]
             traced = make_fx(run)(*dense)

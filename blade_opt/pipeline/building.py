@@ -12,9 +12,10 @@ from blade_opt.backends.base import Backend, BuildError, Job
 from blade_opt.capture.state import same_randomness
 from blade_opt.compare import Comparison, Tolerance, compare
 from blade_opt.errors import summarize
-from blade_opt.ir.nodes import placeholders
+from blade_opt.ir.nodes import placeholders, results
 from blade_opt.ir.program import compile_graph, values_at
 from blade_opt.ir.sizes import Bounds, ranges_of
+from blade_opt.passes.arithmetic import after_ties
 from blade_opt.passes.partition import Piece
 from blade_opt.plan import Reason
 from blade_opt.runtime.engine import Engine
@@ -58,13 +59,23 @@ class Part:
         return outputs
 
     def check(
-        self, run: Callable[..., Sequence[Any]], expected: list[Any], tolerance: Tolerance
+        self,
+        run: Callable[..., Sequence[Any]],
+        expected: list[Any],
+        tolerance: Tolerance,
+        past_ties: bool = False,
     ) -> Comparison:
+        """Without `past_ties`, leaves out the outputs that a near-tie could change."""
+        shaky = set() if past_ties else after_ties(self.graph)
+        steady = [index for index, node in enumerate(results(self.graph)) if node not in shaky]
         try:
             actual = self.run_on_samples(run)
         except (Miss, RuntimeError) as error:
             return Comparison(float("inf"), f"it does not run: {summarize(error)}")
-        found = [compare(a, e, tolerance) for a, e in zip(actual, expected) if a is not None]
+        pairs = [pair for pair in zip(actual, expected) if pair[0] is not None]
+        found = [
+            compare(*([side[i] for i in steady] for side in pair), tolerance) for pair in pairs
+        ]
         if not found:
             return Comparison(float("inf"), "it takes none of the samples")
         return max(found, key=lambda each: (each.problem is not None, each.error))
@@ -85,5 +96,5 @@ def build_checked(
         engine = backend.build(Job(name, part.graph, ranges, part.samples, dump))
     except BuildError as error:
         return Built(None, failure=(Reason.BUILD_FAILED, str(error)))
-    found = part.check(engine, part.run_on_samples(), tolerance)
+    found = part.check(engine, part.run_on_samples(), tolerance, past_ties=True)
     return Built(engine, found.error, (Reason.DISAGREES, found.problem) if found.problem else None)

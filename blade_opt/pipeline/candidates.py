@@ -13,10 +13,10 @@ _CLASSES = {
     "tensorrt": ("blade_opt.backends.tensorrt.backend", "TensorRT"),
     "onnxruntime": ("blade_opt.backends.onnxruntime", "OnnxRuntime"),
     "inductor": ("blade_opt.backends.inductor", "Inductor"),
-    "fused": ("blade_opt.backends.fused.backend", "Fused"),
+    "fused": ("blade_opt.backends.fused", "Fused"),
 }
 # Quickest to prepare first, since `time_budget` cuts from the end.
-_BY_DEVICE = {"cpu": ["onnxruntime", "inductor"], "cuda": ["tensorrt", "inductor"]}
+_BY_DEVICE = {"cpu": ["onnxruntime", "inductor"], "cuda": ["fused", "tensorrt", "inductor"]}
 _COMPILES_WHOLE = {"cpu": "onnxruntime", "cuda": "tensorrt"}
 
 

@@ -11,13 +11,12 @@ from torch import fx
 from blade_opt.backends.base import Backend
 from blade_opt.compare import EIGHT_BIT_TOLERANCE, Tolerance
 from blade_opt.config import Config
-from blade_opt.ir.nodes import calls_in, op_name, origin, tensors_in, value
+from blade_opt.ir.nodes import op_name, origin
 from blade_opt.passes.arithmetic import error_floor
 from blade_opt.pipeline.progress import Steps
 from blade_opt.plan import Fallback, Reason
 from blade_opt.runtime.dispatch import Dispatcher
 from blade_opt.runtime.session import Session
-from blade_opt.shape_infer.watching import TIE_SENSITIVE
 
 
 @dataclass(eq=False)
@@ -59,10 +58,6 @@ class Context:
         given = self.config.tolerance
         return Tolerance(EIGHT_BIT_TOLERANCE if callable(given) else given, floor)
 
-    @staticmethod
-    def has_ties(graph: fx.Graph) -> bool:
-        return any(op_name(node) in TIE_SENSITIVE and _on_floats(node) for node in calls_in(graph))
-
     def excludes_op(self, name: str) -> bool:
         listed = self.config.torch_executed_ops
         return name.rstrip("_") in (each.rstrip("_") for each in listed)
@@ -77,10 +72,6 @@ class Context:
         if any(map(self.excludes_module, origin(node).modules)):
             return Reason.EXCLUDED_MODULE
         return None
-
-
-def _on_floats(node: fx.Node) -> bool:
-    return any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
 
 
 def fallback(node: fx.Node, reason: Reason, detail: str = "") -> Fallback:

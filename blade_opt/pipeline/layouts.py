@@ -37,7 +37,7 @@ class _Done:
 
 def verdict(node: fx.Node, context: Context) -> Failure | None:
     """Why a node of a stretch stays in Torch whatever the backend."""
-    if reason := context.exclusion(node):
+    if reason := node.meta.get("kept") and context.exclusion(node):
         return reason, ""
     return (Reason.RANDOM, "") if is_random(node) else None
 
@@ -48,12 +48,10 @@ def torch_layout(stretch: Part, context: Context, reason: Reason, detail: str = 
     return Layout("torch", stretch.graph, fallbacks=left)
 
 
-def lay_out(
-    stretch: Part, backend: Backend, context: Context, refused: dict[fx.Node, Failure] | None = None
-) -> Layout:
-    refused = dict(refused or {})
+def lay_out(stretch: Part, backend: Backend, label: str, context: Context) -> Layout:
+    refused: dict[fx.Node, Failure] = {}
     for node in units_of(list(calls_in(stretch.graph))):
-        found = refused.get(node) or verdict(node, context) or _refusal(node, backend)
+        found = verdict(node, context) or _refusal(node, backend)
         if found:
             refused[node] = found
     done: dict[tuple[fx.Node, ...], _Done] = {}
@@ -70,7 +68,7 @@ def lay_out(
     pieces = [piece for piece in partition.pieces if tuple(piece.members) in done]
     outcomes = [done[tuple(piece.members)] for piece in pieces]
     return Layout(
-        backend.name,
+        label,
         partition.stitch(pieces),
         [outcome.built.engine for outcome in outcomes if outcome.built.engine is not None],
         [_cluster(p, o, backend, stretch.bounds) for p, o in zip(pieces, outcomes)],
@@ -125,12 +123,13 @@ def _build(
 
 
 def _cluster(piece: Piece, done: _Done, backend: Backend, bounds: list[Bounds]) -> Cluster:
-    ops = [node for node in units_of(piece.members) if not node.meta.get("plumbing")]
+    nodes = [node for node in units_of(piece.members) if not node.meta.get("plumbing")]
+    ops = [(name, origin(node)) for node in nodes for name in node.meta.get("ops", [op_name(node)])]
     return Cluster(
         done.name,
         backend.name,
-        list(map(op_name, ops)),
-        list(map(origin, ops)),
+        [name for name, _ in ops],
+        [where for _, where in ops],
         _edge(placeholders(piece.graph), bounds),
         _edge(results(piece.graph), bounds),
         done.built.error,

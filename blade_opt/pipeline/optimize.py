@@ -26,6 +26,7 @@ from blade_opt.pipeline.progress import Steps, quietly
 from blade_opt.pipeline.running import Runner
 from blade_opt.pipeline.sampling import device_of, observe
 from blade_opt.pipeline.script_route import optimize_script, script_runner
+from blade_opt.pipeline.settling import settle_lazy_state
 from blade_opt.plan import TensorRange
 from blade_opt.runtime.module import SESSION_ATTRIBUTE, OptimizedModule
 from blade_opt.runtime.scripted import ScriptEntry
@@ -112,6 +113,7 @@ def _start_plan(context: Context, observed: Observed, missing: list[str]) -> Non
 
 
 def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:
+    context.session.lazy = settle_lazy_state(observed, runner)
     forwards = ModuleRoute(root, runner, context).run(observed)
     finishing.drop_idle(context)
     entry = entry_for(root, forwards, observed, context)
@@ -119,6 +121,8 @@ def _python(root: nn.Module, observed: Observed, runner: Runner, context: Contex
     finishing.verify(entry, observed, runner, context)
     finishing.prepare_graphs(context)
     finishing.keep_only_if_faster(entry, original, observed, runner, context)
+    context.session.lazy.unsettle()
+    entry.use(entry.variants)
     if any(each.variants for each in context.dispatchers) or not context.measures:
         return OptimizedModule(root, entry, context.session)
     for module, forward in forwards.items():  # nothing gained, so take even the guards away

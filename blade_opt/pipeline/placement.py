@@ -12,6 +12,7 @@ from blade_opt.ir.nodes import placeholders, value
 from blade_opt.ir.sizes import ranges_of
 from blade_opt.pipeline.building import Inputs, Part
 from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.forms import Forms
 from blade_opt.pipeline.layouts import lay_out, torch_layout
 from blade_opt.plan import Placement, Reason
 from blade_opt.runtime.session import Miss
@@ -33,8 +34,9 @@ def place(part: Part, context: Context) -> Stretch:
     ranges = ranges_of(placeholders(part.graph), part.bounds)
     hot = list(dict.fromkeys(shapes for extent in ranges for shapes in extent.opt))
     timed = _timed_inputs(part, hot)
+    forms = Forms(part, context)
     plain = torch_layout(part, context, Reason.NO_BACKEND if part.samples else Reason.NO_SAMPLE)
-    candidates = _candidates(part, timed, plain, context) if part.samples else []
+    candidates = _candidates(part, timed, plain, forms, context) if part.samples else []
     if not context.measures or not any(layout.engines for layout in candidates):
         choices = {hot[0]: (candidates or [plain])[0]}
     else:
@@ -54,13 +56,15 @@ def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
 
 
 def _candidates(
-    part: Part, timed: dict[Shapes, Inputs], plain: Layout, context: Context
+    part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
-    layouts = []
+    layouts: list[Layout] = []
     for backend in context.backends:
-        if layouts and not _is_worth_trying(backend, plain, timed, context):
-            continue
-        layouts.append(_checked(lay_out(part, backend, context), part, context))
+        if not layouts or _is_worth_trying(backend, plain, timed, context):
+            for label, form in forms.for_backend(backend).items():
+                layouts.append(
+                    _checked(lay_out(form, backend, label, context), form, part, context)
+                )
     return layouts
 
 
@@ -76,12 +80,18 @@ def _is_worth_trying(
     return matters and context.seconds_left > backend.least_seconds
 
 
-def _checked(layout: Layout, part: Part, context: Context) -> Layout:
-    """Errors that each engine may have can add up to more than the stretch may have."""
-    if len(layout.engines) < 2 or context.has_ties(part.graph):
+def _checked(layout: Layout, form: Part, part: Part, context: Context) -> Layout:
+    """Each engine agrees with its own graph. Rewrites and several engines can add up to more."""
+    if form is part and len(layout.engines) < 2:
         return layout
-    found = part.check(layout, part.run_on_samples(), context.tolerance(part.graph))
-    return torch_layout(part, context, Reason.DISAGREES, found.problem) if found.problem else layout
+    found = part.check(layout, part.run_on_samples(), context.tolerance(form.graph))
+    if found.problem:
+        context.session.plan.note(f"{layout.backend} was dropped for a stretch: {found.problem}")
+        return torch_layout(part, context, Reason.DISAGREES, found.problem)
+    if form is not part:
+        for cluster in layout.clusters:
+            cluster.error = max(cluster.error, found.error)
+    return layout
 
 
 def _fastest(name: str, rivals: list[Layout], inputs: Inputs, context: Context) -> Layout:

@@ -22,11 +22,15 @@ class Runner:
 
     def run(self, call: Call, fake: bool = False) -> None:
         with self.state.preserved(self.device):
-            if fake:  # a hook is there for its effects, which fake tensors would spoil
-                for each in self.module.modules():
-                    if any(own_hooks(each)):
-                        vars(each).update({table: {} for table in HOOK_TABLES})
+            if fake:
+                self.silence_hooks()
             (call if fake else call.copy()).apply(self.function)
+
+    def silence_hooks(self) -> None:
+        """Until the state is restored. Fake tensors would spoil what a hook collects."""
+        for each in self.module.modules():
+            if any(own_hooks(each)):
+                vars(each).update({table: {} for table in HOOK_TABLES})
 
     def outcome(self, call: Call, function: Callable[..., Any] | None = None) -> dict[str, Any]:
         """All that a call does: its result, its arguments afterwards, and the state it wrote."""

@@ -57,7 +57,7 @@ class _ScriptRoute:
         tried: dict[Run, Dispatcher | tuple[Reason, str]] = {}
         for _ in range(_MAX_ROUNDS):
             runs, outside = finder.find()
-            pending = [run for run in runs if run not in tried and any(map(computes, run.inside))]
+            pending = [run for run in runs if run not in tried and _is_worth_a_region(run)]
             if not pending:
                 break
             for run, calls in self._record(pending).items():
@@ -67,7 +67,7 @@ class _ScriptRoute:
             cause = Reason.DATA_DEPENDENT if sizes_by_data(node) else Reason.INTERPRETED
             self._list([node], cause, finder.barriers.get(node, ""))
         for run in runs:
-            if not isinstance(found := tried.get(run, (Reason.NOT_CAPTURED, "")), Dispatcher):
+            if not isinstance(found := tried.get(run, (Reason.INTERPRETED, "")), Dispatcher):
                 self._list(run.inside, *found)
         self._insert(served, entry)
         return self.frozen
@@ -116,6 +116,12 @@ class _ScriptRoute:
         key = script_op.register(gate) if gate else None
         jit.insert_regions(self.frozen.graph, self.model, _cuts(served), key)
         session.keep_alive += [gate, *served.values()]
+
+
+def _is_worth_a_region(run: Run) -> bool:
+    """Joining a list of tensors gains nothing, and its length tends to vary."""
+    joins = ("aten::cat", "aten::stack")
+    return any(computes(node) and node.kind not in joins for node in run.inside)
 
 
 def _all_tensors(values: list[jit.Value]) -> bool:

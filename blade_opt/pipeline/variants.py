@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from blade_opt.calls import repeats_in
 from blade_opt.ir.guards import guard_of
@@ -14,9 +15,11 @@ from blade_opt.ir.nodes import (
     PURE_NAMESPACES,
     aten,
     calls_in,
+    families,
     is_computing,
     is_constant,
     is_random,
+    packet,
     placeholders,
     reads_data,
     replace,
@@ -32,6 +35,8 @@ from blade_opt.pipeline.placement import place
 from blade_opt.pipeline.regions import Captured
 from blade_opt.plan import Reason
 from blade_opt.runtime.dispatch import Dispatcher, Variant
+
+_SCATTERS = families("index_put index_add index_copy scatter scatter_add scatter_reduce")
 
 
 def build_dispatcher(
@@ -80,6 +85,8 @@ def _host_reason(node: fx.Node, device: torch.device) -> Failure | None:
         return (Reason.RANDOM if is_random(node) else Reason.UNSUPPORTED), ""
     if reads_data(node):
         return Reason.DATA_DEPENDENT, ""
+    if packet(node) in _SCATTERS and _takes_a_selection(node):
+        return Reason.DATA_DEPENDENT, ""
     if getattr(node.target, "namespace", "aten") not in PURE_NAMESPACES:
         return Reason.UNSUPPORTED, "a custom op may have effects of its own"
     if node.meta.get("syncs"):
@@ -94,6 +101,14 @@ def _host_reason(node: fx.Node, device: torch.device) -> Failure | None:
     if any(fake.is_conj() or fake.is_neg() for fake in made):
         return Reason.HOST, "its result is a lazy view"
     return None
+
+
+def _takes_a_selection(node: fx.Node) -> bool:
+    """A selection is often empty, which must not send all that follows the scatter to Torch."""
+    counts = [
+        free_unbacked_symbols(tensors_in(value(each))) for each in (node.all_input_nodes, node)
+    ]
+    return bool(counts[0] - counts[1])
 
 
 def _drop_needless_layouts(graph: fx.Graph) -> None:

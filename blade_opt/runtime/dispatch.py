@@ -156,11 +156,12 @@ class Dispatcher:
             call = Call.bind(self.__signature__, args, kwargs)
         except TypeError as error:
             raise Detour(f"the arguments do not fit: {error}") from error
-        if not self.variants:
-            _check_tensor_ranges(call, self.ranges or {})
-            return None, None
         if self.ranges is not None:
-            _check_ranges(call, self.ranges)
+            (_check_ranges if self.variants else _check_tensor_ranges)(call, self.ranges)
+            if not self.session.lazy.settle():
+                raise Miss("a call outside the ranges filled the module's caches with other values")
+        if not self.variants:
+            return None, None
         variant = next((v for v in self.variants if v.kind == call.kind and v.admits(call)), None)
         if variant is None:
             raise Miss(f"no graph was captured for {_describe(call)}")

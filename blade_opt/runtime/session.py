@@ -11,6 +11,7 @@ from blade_opt.config import Config
 from blade_opt.errors import UnpreparedCallError
 from blade_opt.plan import Plan
 from blade_opt.runtime.cuda_graphs import GraphStore
+from blade_opt.runtime.lazy_state import LazyState
 
 _log = logging.getLogger("blade_opt")
 
@@ -34,6 +35,7 @@ class Session:
     plan: Plan = field(default_factory=Plan)
     stretches: list[Any] = field(default_factory=list)  # of Stretch, which refers back here
     keep_alive: list[Any] = field(default_factory=list)  # what a TorchScript graph calls by key
+    lazy: LazyState = field(default_factory=LazyState)
     bypass: _Bypass = field(default_factory=_Bypass)
     has_state: bool = False  # whether calls change the module
     serving: bool = False  # false until `optimize` or `load` returns

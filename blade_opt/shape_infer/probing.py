@@ -80,7 +80,7 @@ def record_inside(run: Run, outer: Observed, recorders: Sequence[Recorder]) -> N
             real = [recorder.end_run() for recorder in recorders]
             if example in group.branches:
                 for corner, scale in _corners(group, example, watch):
-                    _probe(run, example, corner, _Replay(watch, scale), recorders, real)
+                    _probe(run, example, corner, Replay(watch, scale), recorders, real)
     for recorder in recorders:
         for kind, group in recorder.observed.groups.items():
             group.ranges = [hull(recorder.reached[kind], group.seen_range().opt)]
@@ -124,20 +124,16 @@ def _probe(
     run: Run,
     example: Example,
     corner: Shapes,
-    replay: "_Replay",
+    replay: "Replay",
     recorders: Sequence[Recorder],
     real: list[list[tuple[Kind, Shapes]]],
 ) -> None:
-    with replay.fake_mode:
-        leaves = [
-            shape[0] if isinstance(leaf, int) else torch.empty(shape, **_options(leaf))
-            for leaf, shape in zip(example.call.leaves, corner)
-        ]
+    call = fake_call(example.call, corner, replay)
     for recorder in recorders:
         recorder.probing = True
     try:
         with replay:
-            run(example.call.with_leaves(leaves), True)
+            run(call, True)
     except Exception:  # the user's code may do anything with values, such as call NumPy
         _log.debug("A probe at %s stopped early.", corner, exc_info=True)
         # Ranges only decide speed, so a guess will do: a size equal to an input's follows it.
@@ -156,15 +152,26 @@ def _probe(
         recorder.end_run()
 
 
+def fake_call(call: Call, shapes: Shapes, replay: "Replay") -> Call:
+    with torch.utils._python_dispatch._disable_current_modes(), replay.fake_mode:
+        return call.with_leaves(
+            [
+                shape[0] if isinstance(leaf, int) else torch.empty(shape, **_options(leaf))
+                for leaf, shape in zip(call.leaves, shapes)
+            ]
+        )
+
+
 def _options(tensor: torch.Tensor) -> dict[str, Any]:
     return {"dtype": tensor.dtype, "device": tensor.device}
 
 
-class _Replay(TorchDispatchMode):
+class Replay(TorchDispatchMode):
     """Answers a fake run's questions about data from a real run."""
 
-    def __init__(self, watch: Watch, scale: float) -> None:
+    def __init__(self, watch: Watch, scale: float, reads_values: bool = True) -> None:
         super().__init__()
+        self._reads_values = reads_values
         self._outcomes, self._scale = watch.outcomes, scale
         self._turns: Counter[OpOverload] = Counter()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
@@ -179,7 +186,9 @@ class _Replay(TorchDispatchMode):
         # user's. A real index could run past its table, which on a GPU ends the process.
         if not fake and op.overloadpacket not in _INDEXING:
             return op(*args, **kwargs)
-        if recorded and reads_value(op):
+        if reads_value(op):
+            if not recorded or not self._reads_values:
+                raise RuntimeError(f"{op} needs a value")
             return outcome
         with self.fake_mode:
             result = op(*args, **kwargs)

@@ -18,6 +18,7 @@ from torch.onnx._internal.exporter import _building, _core, _registration, _tens
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 from torch.utils._pytree import tree_map
 
+from blade_opt.backends.onnx import own_ops  # noqa: F401  (registers its conversions)
 from blade_opt.backends.onnx.dialect import ConversionError, Dialect
 from blade_opt.backends.onnx.ops import OWN_CONVERSIONS, onnx_dtype
 from blade_opt.errors import summarize

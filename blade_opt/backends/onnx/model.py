@@ -17,6 +17,8 @@ from blade_opt.backends.onnx.ops import onnx_dtype
 
 _MAX_INLINE_BYTES = 1024  # shape inference reads small constants, and only inline ones
 _ALIGNMENT = 4096
+_OPTIONAL_OUTPUTS = {"Attention", "BatchNormalization", "Dropout", "LayerNormalization", "MaxPool"}
+_ASSEMBLING = {"Concat", "Reshape", "Squeeze", "Unsqueeze"}
 _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}  # renamed in opset 20
 
 
@@ -60,12 +62,17 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
     _bypass_identities(surgeon)
     surgeon.cleanup().toposort()
     for node in surgeon.nodes:
+        while node.op in _OPTIONAL_OUTPUTS and not node.outputs[-1].outputs:
+            node.outputs.pop()
         if node.op in dialect.banned_ops:
             raise ConversionError(f"its ONNX form needs {node.op}")
         if node.attrs.get("value_ints") == []:  # an empty attribute would lose its type
             node.attrs = {"value": gs.Constant("", np.empty(0, np.int64))}
         if node.op == "GridSample":
             node.attrs["mode"] = _GRID_SAMPLE_MODES.get(node.attrs["mode"], node.attrs["mode"])
+    # TensorRT wants axes as constants, where the op library assembles them from pieces.
+    surgeon.fold_constants(fold_shapes=False, should_exclude_node=lambda n: n.op not in _ASSEMBLING)
+    surgeon.cleanup()
     used = {tensor.name for tensor in surgeon.inputs if tensor.outputs}
     try:
         proto = gs.export_onnx(surgeon, ir_version=10)

@@ -9,14 +9,19 @@ import operator
 import torch
 from torch import fx
 
-from blade_opt.ir.nodes import aten, calls_in, copy_graph, emit, may_alias, packet, results, value
+from blade_opt.ir.nodes import (
+    aten,
+    calls_in,
+    copy_graph,
+    emit,
+    families,
+    may_alias,
+    packet,
+    results,
+    value,
+)
 
-
-def _families(names: str) -> frozenset[object]:
-    return frozenset(getattr(aten, name) for name in names.split())
-
-
-SKIP_NAN = _families(
+SKIP_NAN = families(
     "amax amin aminmax max min argmax argmin maximum minimum fmax fmin topk sort argsort msort "
     "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices "
     "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
@@ -24,7 +29,7 @@ SKIP_NAN = _families(
     "scatter_reduce sign sgn"
 )
 # Given finite values of ordinary size, these give finite values.
-_KEEP_FINITE = SKIP_NAN | _families(
+_KEEP_FINITE = SKIP_NAN | families(
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
     "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm rms_norm "
     "add sub rsub mul neg abs sum mean cat stack clone copy to pad constant_pad_nd embedding index "

@@ -12,7 +12,7 @@ from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype as onn
 from blade_opt.backends.onnx.dialect import ConversionError
 from blade_opt.ir.nodes import arguments, aten, is_constant, packet, value
 
-__all__ = ["OWN_CONVERSIONS", "onnx_dtype"]
+__all__ = ["OWN_CONVERSIONS", "converts", "onnx_dtype"]
 
 # Each takes the converter, the node and its converted arguments, and may return NotImplemented.
 OWN_CONVERSIONS: dict[Any, Callable[..., Any]] = {}
@@ -21,7 +21,7 @@ OWN_CONVERSIONS: dict[Any, Callable[..., Any]] = {}
 _ARITHMETIC = {aten.add: "Add", aten.sub: "Sub", aten.rsub: "Sub", aten.mul: "Mul", aten.div: "Div"}
 
 
-def _converts(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def converts(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         OWN_CONVERSIONS.update(dict.fromkeys(targets, function))
         return function
@@ -29,7 +29,7 @@ def _converts(*targets: Any) -> Callable[[Callable[..., Any]], Callable[..., Any
     return register
 
 
-@_converts(aten.linear.default)
+@converts(aten.linear.default)
 def _linear(to: Any, node: fx.Node, source: Any, weight: Any, bias: Any = None) -> Any:
     held: Any = node.args[1]
     if not is_constant(held) or value(held).dim() != 2:
@@ -43,7 +43,7 @@ def _operands(to: Any, node: fx.Node, *given: Any) -> list[Any]:
     return [to.scalar(x, dtype) if isinstance(x, int | float) else to.cast(x, dtype) for x in given]
 
 
-@_converts(*(getattr(op, form) for op in _ARITHMETIC for form in ("Tensor", "Scalar")))
+@converts(*(getattr(op, form) for op in _ARITHMETIC for form in ("Tensor", "Scalar")))
 def _arithmetic(to: Any, node: fx.Node, source: Any, other: Any, alpha: Any = 1) -> Any:
     if value(node).dtype == torch.bool:
         return NotImplemented
@@ -53,14 +53,14 @@ def _arithmetic(to: Any, node: fx.Node, source: Any, other: Any, alpha: Any = 1)
     return getattr(to.op, _ARITHMETIC[packet(node)])(source, scaled)
 
 
-@_converts(aten.div.Tensor_mode, aten.div.Scalar_mode)
+@converts(aten.div.Tensor_mode, aten.div.Scalar_mode)
 def _divide_integers(to: Any, node: fx.Node, source: Any, other: Any, rounding_mode: Any) -> Any:
     if rounding_mode != "trunc" or value(node).is_floating_point():
         return NotImplemented
     return to.op.Div(*_operands(to, node, source, other))
 
 
-@_converts(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
+@converts(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
 def _where(to: Any, node: fx.Node, condition: Any, *choices: Any) -> Any:
     chosen, other = _operands(to, node, *choices)
     if value(node).dtype != torch.bool:
@@ -68,30 +68,32 @@ def _where(to: Any, node: fx.Node, condition: Any, *choices: Any) -> Any:
     return to.op.Or(to.op.And(condition, chosen), to.op.And(to.op.Not(condition), other))
 
 
-@_converts(aten.to.dtype)
+@converts(aten.to.dtype)
 def _cast(to: Any, node: fx.Node, source: Any, *rest: Any, **options: Any) -> Any:
     return to.op.Cast(source, to=onnx_dtype(value(node).dtype))
 
 
-@_converts(aten.contiguous.default, aten.clone.default)
+@converts(aten.contiguous.default, aten.clone.default)
 def _copy(to: Any, node: fx.Node, source: Any, **options: Any) -> Any:
     return source
 
 
-@_converts(aten.copy.default)
+@converts(aten.copy.default)
 def _overwrite(to: Any, node: fx.Node, target: Any, source: Any, *rest: Any) -> Any:
     shape, [filling] = to.op.Shape(target), _operands(to, node, source)
     return to.op.Reshape(to.op.Expand(filling, shape), shape)
 
 
-@_converts(aten.split.Tensor, aten.chunk.default, aten.split_with_sizes.default)
+@converts(
+    aten.split.Tensor, aten.unsafe_split.Tensor, aten.chunk.default, aten.split_with_sizes.default
+)
 def _split(to: Any, node: fx.Node, source: Any, sizes: Any, dim: int = 0) -> Any:
     """As slices, since backends lack ONNX's sequences."""
     lengths = [part.shape[dim] for part in value(node)]
     if not all(isinstance(length, int) for length in lengths):
         if isinstance(sizes, list):
             lengths = sizes
-        elif node.target is aten.split.Tensor:
+        elif packet(node) is not aten.chunk:
             lengths = [sizes] * len(lengths)
         else:
             whole = to.op.Squeeze(to.op.Shape(source, start=dim, end=dim + 1 or None))
@@ -104,18 +106,18 @@ def _split(to: Any, node: fx.Node, source: Any, sizes: Any, dim: int = 0) -> Any
     return parts
 
 
-@_converts(aten.unbind.int)
+@converts(aten.unbind.int)
 def _unbind(to: Any, node: fx.Node, source: Any, dim: int = 0) -> Any:
     return [to.op.Gather(source, index, axis=dim) for index in range(len(value(node)))]
 
 
-@_converts(operator.floordiv)
+@converts(operator.floordiv)
 def _floor_divide_sizes(to: Any, node: fx.Node, size: Any, divisor: Any) -> Any:
     # ONNX rounds toward zero, which differs for negative sizes such as in -(-n // k).
     return to.op.Div(to.op.Sub(size, _remainder_of_sizes(to, node, size, divisor)), divisor)
 
 
-@_converts(operator.mod)
+@converts(operator.mod)
 def _remainder_of_sizes(to: Any, node: fx.Node, size: Any, divisor: Any) -> Any:
     def truncated(given: Any) -> Any:
         return to.op.Sub(given, to.op.Mul(to.op.Div(given, divisor), divisor))
@@ -123,7 +125,7 @@ def _remainder_of_sizes(to: Any, node: fx.Node, size: Any, divisor: Any) -> Any:
     return truncated(to.op.Add(truncated(size), divisor))
 
 
-@_converts(aten.scaled_dot_product_attention.default)
+@converts(aten.scaled_dot_product_attention.default)
 def _attention(to: Any, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
     given = {**arguments(node), **dict(zip(arguments(node), args)), **kwargs}
     query, key, values = given["query"], given["key"], given["value"]

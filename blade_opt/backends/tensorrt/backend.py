@@ -18,6 +18,7 @@ from blade_opt.runtime.session import Miss
 class TensorRT(OnnxBackend):
     name = "tensorrt"
     dialect = TENSORRT
+    precisions = ("fp16", "bf16")
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":

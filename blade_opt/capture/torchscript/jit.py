@@ -16,7 +16,7 @@ from blade_opt.plan import Origin
 REGION_OP = "blade_opt::region"
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\): ', re.MULTILINE)
 _CALL_SITES = "_blade_call_sites"
-_TORCH = str(Path(torch.__file__).parent)
+_TORCH = "/torch/"  # in any installation, since a saved module names files where it was made
 _SCALAR_KINDS = {"IntType", "FloatType", "BoolType", "NumberType", "StringType", "NoneType"}
 
 

@@ -1,0 +1,144 @@
+"""The GPU benchmark: `python -m benchmarks.gpu OUT [CASE ...]`.
+
+Each case has a process. They prepare side by side, then wait, and are timed one at a time.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import random
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+
+import blade_opt
+from benchmarks import models
+from blade_opt.benchmarking.contest import Contest, largest_error, ours, table
+from blade_opt.benchmarking.peers import peers_on
+from blade_opt.pipeline.progress import quietly
+from blade_opt.timing import Schedule
+
+
+@dataclass
+class Case:
+    model: Callable
+    calls: Callable
+    extras: dict = field(default_factory=dict)  # further ways to run blade_opt
+    whole_pass: bool = False
+    error: Callable = largest_error
+
+
+def mixed_traffic():
+    rng = random.Random(0)
+    return [models.tokens(rng.randint(1, 8), rng.randint(8, 256), "cuda") for _ in range(100)]
+
+
+def photos():
+    return [blade_opt.Sample([torch.rand(3, 480, 640, device="cuda").half()]) for _ in range(4)]
+
+
+def image_case(name, batch, **extras):
+    model = models.vit if name == "vit" else lambda: models.vision(name)
+    return Case(model, lambda: [models.images(batch, "cuda")], extras)
+
+
+def text_case(model, batch, length=128, **extras):
+    return Case(model, lambda: [models.tokens(batch, length, "cuda")], extras)
+
+
+def scripted(module, calls):
+    return ours(backend="tensorrt")(torch.jit.script(module), calls)
+
+
+TENSORRT = ours(backend="tensorrt")
+FP8 = ours(precision="fp8")
+HEADLINE = {
+    "resnet50-1": image_case("resnet50", 1, tensorrt=TENSORRT, script=scripted),
+    "resnet50-32": image_case("resnet50", 32),
+    "bert-1": text_case(models.bert, 1, tensorrt=TENSORRT),
+    "bert-32": text_case(models.bert, 32, fp8=FP8),
+    "vit-1": image_case("vit", 1),
+    "vit-32": image_case("vit", 32, fp8=FP8),
+    "bert-mixed": Case(models.bert, mixed_traffic, whole_pass=True),
+    "faster-rcnn": Case(
+        lambda: models.detector("fasterrcnn_resnet50_fpn", box_score_thresh=0.0),
+        photos,
+        error=models.score_error,
+    ),
+}
+GELU = {"torch_executed_ops": ["aten::gelu"]}
+CASES = {
+    **HEADLINE,
+    "bert-1-gelu": text_case(models.bert, 1, tensorrt=ours(backend="tensorrt", **GELU)),
+    "convnext-1": image_case("convnext_tiny", 1),
+    "convnext-64": image_case("convnext_tiny", 64),
+    "efficientnet-1": image_case("efficientnet_b0", 1),
+    "efficientnet-64": image_case("efficientnet_b0", 64),
+    "gpt2-1": text_case(models.gpt2, 1, 32),
+    "gpt2-16": text_case(models.gpt2, 16, 512),
+}
+
+
+def rivals_for(name, only):
+    keeps_gelu = name.endswith("gelu")
+    options = {"torch_executed_ops": {"torch.ops.aten.gelu.default"}} if keeps_gelu else {}
+    rivals = {"blade_opt": ours(**(GELU if keeps_gelu else {}))}
+    rivals.update({f"blade_opt, {key}": each for key, each in CASES[name].extras.items()})
+    peers = peers_on(torch.device("cuda"), **options)
+    rivals.update({key: peers[key] for key in peers if not keeps_gelu or "TensorRT" in key})
+    return {key: each for key, each in rivals.items() if not only or key in only}
+
+
+def run_case(name, options, prepared, timing):
+    case, contest = CASES[name], None
+    try:
+        cache = tempfile.mkdtemp()  # every rival starts cold
+        for variable in ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+            os.environ[variable] = f"{cache}/{variable}"
+        torch.manual_seed(0)
+        torch.set_num_threads(2)
+        torch.backends.cudnn.benchmark = True
+        module = case.model().cuda().half()
+        contest = Contest(module, case.calls(), torch.device("cuda"), case.whole_pass, case.error)
+        for rival, prepare in rivals_for(name, options.only).items():
+            with quietly():
+                contest.enter(rival, prepare)
+            print(name, contest.results[rival], flush=True)
+    finally:
+        prepared.wait(options.wait)
+    with timing, quietly():
+        results = contest.run(Schedule(iterations=6, duration=options.duration))
+    reports = {
+        rival: str(blade_opt.report(function))
+        for rival, function in contest.functions.items()
+        if rival.startswith("blade_opt")
+    }
+    record = {"results": list(map(asdict, results)), "reports": reports}
+    (options.out / f"{name}.json").write_text(json.dumps(record, indent=1))
+    print(f"\n{name}\n{table(results)}", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("cases", nargs="*", default=list(HEADLINE), help=", ".join(CASES))
+    parser.add_argument("--only", action="append", help="a rival to run; default: all")
+    parser.add_argument("--duration", type=float, default=0.3, help="seconds per rival")
+    parser.add_argument("--wait", type=float, default=1800, help="seconds to wait for other cases")
+    options = parser.parse_args()
+    options.out.mkdir(parents=True, exist_ok=True)
+    spawn = multiprocessing.get_context("spawn")
+    shared = (options, spawn.Barrier(len(options.cases)), spawn.Lock())
+    workers = [spawn.Process(target=run_case, args=(name, *shared)) for name in options.cases]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+
+
+if __name__ == "__main__":
+    main()

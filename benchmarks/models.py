@@ -1,0 +1,62 @@
+"""Models with random weights at their real configurations, and inputs for them."""
+
+import torch
+import torchvision
+import transformers
+from torch import nn
+
+from blade_opt import Sample
+
+
+def with_real_statistics(module: nn.Module, images: torch.Tensor) -> nn.Module:
+    """Fits the batch norms to some images. Without that, random weights make values explode."""
+    norms = [each for each in module.modules() if isinstance(each, nn.BatchNorm2d)]
+    module.eval()
+    for norm in norms:
+        norm.train().momentum = 1.0
+    with torch.no_grad():
+        module(images)
+    return module.eval()
+
+
+def vision(name: str) -> nn.Module:
+    return torchvision.models.get_model(name).eval()
+
+
+def vit() -> nn.Module:
+    import timm
+
+    return timm.create_model("vit_base_patch16_224").eval()
+
+
+def bert() -> nn.Module:
+    return transformers.BertModel(transformers.BertConfig()).eval()
+
+
+def gpt2() -> nn.Module:
+    return transformers.GPT2Model(transformers.GPT2Config(use_cache=False)).eval()
+
+
+def detector(name: str, **options) -> nn.Module:
+    return torchvision.models.get_model(name, weights=None, weights_backbone=None, **options).eval()
+
+
+def images(batch: int, device: str, dtype=torch.float16, side: int = 224) -> Sample:
+    return Sample(torch.randn(batch, 3, side, side, device=device, dtype=dtype))
+
+
+def tokens(batch: int, length: int, device: str) -> Sample:
+    """Rows after the first are padded, as in a real batch."""
+    lengths = torch.randint(length // 2, length + 1, (batch, 1), device=device)
+    lengths[0] = length
+    mask = (torch.arange(length, device=device) < lengths).long()
+    ids = torch.randint(1000, 30000, (batch, length), device=device)
+    return Sample(input_ids=ids * mask, attention_mask=mask)
+
+
+def score_error(actual, expected) -> float:
+    """For detectors in half precision, where near-ties reorder boxes: the sorted scores."""
+    [ours], [theirs] = (each[1] if isinstance(each, tuple) else each for each in (actual, expected))
+    if ours["scores"].shape != theirs["scores"].shape:
+        return float("inf")
+    return ((ours["scores"] - theirs["scores"]).abs().max() / theirs["scores"].max()).item()

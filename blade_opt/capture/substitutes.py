@@ -1,0 +1,141 @@
+"""Stand-ins, while tracing, for library code that would fix sizes or stop on them."""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import sympy
+import torch
+from torch import Tensor, nn
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.symbolic_shapes import (
+    GuardOnDataDependentSymNode,
+    ShapeEnv,
+    free_unbacked_symbols,
+)
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from blade_opt.ir.nodes import tensors_in
+from blade_opt.kernels.detection import batched_nms
+from blade_opt.kernels.recurrent import recurrent
+
+_MANY = 4099  # stands for a count that depends on data; large, and divisible by nothing
+
+
+def _layers(kind: str) -> Callable[..., Any]:
+    def layers(source: Tensor, state: Any, weights: Any, *options: Any) -> Any:
+        packed = not isinstance(options[0], bool)
+        if packed or (options[2] and options[3]):  # or with dropout, in training
+            return NotImplemented
+        states = list(state) if kind == "lstm" else [state]
+        return tuple(recurrent(kind, source, states, list(weights), *options[:2], *options[4:]))
+
+    return layers
+
+
+def _lstm_cell(x: Tensor, state: Any, w_in: Tensor, w_hid: Tensor, *biases: Any) -> Any:
+    gates = F.linear(x, w_in, biases[0]) + F.linear(state[0], w_hid, biases[1])
+    enter, forget, fresh, leave = gates.chunk(4, 1)
+    memory = forget.sigmoid() * state[1] + enter.sigmoid() * fresh.tanh()
+    return leave.sigmoid() * memory.tanh(), memory
+
+
+def _gru_cell(x: Tensor, state: Tensor, w_in: Tensor, w_hid: Tensor, *biases: Any) -> Tensor:
+    given, held = (
+        F.linear(x, w_in, biases[0]).chunk(3, 1),
+        F.linear(state, w_hid, biases[1]).chunk(3, 1),
+    )
+    reset, update = (given[0] + held[0]).sigmoid(), (given[1] + held[1]).sigmoid()
+    fresh = (given[2] + reset * held[2]).tanh()
+    return fresh + update * (state - fresh)
+
+
+_BY_NAME = {kind: _layers(kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
+_BY_NAME.update(lstm_cell=_lstm_cell, gru_cell=_gru_cell)
+_SUBSTITUTES = {
+    getattr(owner, name): function
+    for name, function in _BY_NAME.items()
+    for owner in (torch, torch.ops.aten)
+}
+
+
+class _Substituting(TorchFunctionMode):
+    def __init__(self) -> None:
+        self.counts: set[sympy.Symbol] = set()  # the sizes so far that depend on data
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        substitute = None if kwargs else _SUBSTITUTES.get(getattr(func, "overloadpacket", func))
+        result = substitute(*args) if substitute else NotImplemented
+        result = func(*args, **(kwargs or {})) if result is NotImplemented else result
+        if isinstance(result, Tensor | tuple | list):
+            self.counts.update(free_unbacked_symbols([t.shape for t in tensors_in(result)]))
+        return result
+
+
+def _assuming_many(env: ShapeEnv, counts: set[sympy.Symbol]) -> Any:
+    """Takes a branch such as `if len(boxes) > 0` as for many, and asserts that in the graph.
+
+    A call for which the assertion fails runs in Torch. If a sample does, the capture is dropped.
+    """
+    evaluate = env.evaluate_sym_node
+
+    def assuming(node: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluate(node, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            unknown = free_unbacked_symbols(node.expr)
+            if node.pytype is not bool or not unknown <= counts:
+                raise
+            hints = {**env.backed_var_to_val, **dict.fromkeys(unknown, sympy.Integer(_MANY))}
+            holds = bool(node.expr.xreplace(hints))
+            env.guard_or_defer_runtime_assert(node.expr if holds else sympy.Not(node.expr), "many")
+            return holds
+
+    return mock.patch.object(env, "evaluate_sym_node", assuming)
+
+
+def _traceable_nms(original: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    @functools.wraps(original)
+    def nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
+        function = batched_nms if isinstance(boxes, FakeTensor) else original
+        return function(boxes, scores, idxs, iou_threshold)
+
+    return nms
+
+
+def _symbolic_len(given: Any) -> Any:
+    """Python's own `len` must return an int, which would fix the size."""
+    return given.shape[0] if isinstance(given, FakeTensor) and given.dim() else len(given)
+
+
+def _namespaces(module: nn.Module) -> list[dict[str, Any]]:
+    """The globals of each file that defines a part of the model."""
+    names = {type(each).__module__ for each in module.modules()}
+    found = [
+        sys.modules.get(name) for name in names if name.split(".")[0] not in ("torch", "blade_opt")
+    ]
+    return [vars(each) for each in found if each and "len" not in vars(each)]
+
+
+@contextmanager
+def substitutes(module: nn.Module) -> Iterator[None]:
+    fake_mode = detect_fake_mode()
+    with ExitStack() as stack:
+        mode = stack.enter_context(_Substituting())
+        if fake_mode is not None and fake_mode.shape_env is not None:
+            stack.enter_context(_assuming_many(fake_mode.shape_env, mode.counts))
+        for owner in filter(
+            None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))
+        ):
+            stack.enter_context(
+                mock.patch.object(owner, "batched_nms", _traceable_nms(owner.batched_nms))
+            )
+        for namespace in _namespaces(module):
+            namespace["len"] = _symbolic_len
+            stack.callback(namespace.pop, "len")
+        yield

@@ -1,0 +1,8 @@
+"""Ops in the `blade_opt` namespace that rewrites put in a graph, and the kernels behind them.
+
+Importing this package registers them all. Triton is imported only when a GPU first needs it.
+"""
+
+from blade_opt.kernels import attention, detection, normalization, products, recurrent
+
+__all__ = ["attention", "detection", "normalization", "products", "recurrent"]

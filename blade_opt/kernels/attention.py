@@ -1,0 +1,46 @@
+"""Attention whose result has heads side by side, as the projection after it wants them."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
+
+BIAS_ALIGNMENT = 16  # a bias is padded with -inf to a multiple of this, for wide loads
+_TILES = [(128, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3), (16, 128, 4, 2)]
+
+
+def _empty(query: Tensor, *rest: Any) -> Tensor:
+    batch, heads, rows, width = query.shape
+    return query.new_empty((batch, rows, heads, width))
+
+
+def _in_torch(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    bias, causal, scale = rest
+    mask = None if bias is None else bias[..., : key.shape[2]]
+    made = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+    return made.transpose(1, 2).contiguous()
+
+
+def _in_triton(tile: Sequence[int], *args: Any) -> Tensor:
+    return triton_module("attention").attention(tile, _empty(*args), *args)
+
+
+def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str, int] | None:
+    batch, heads, rows, width = query.shape
+    tensors = [query, key, value, *([] if rest[0] is None else [rest[0]])]
+    if query.dtype.itemsize != 2 or width not in (16, 32, 64, 128) or not suits_triton(*tensors):
+        return None
+    if any(tensor.untyped_storage().nbytes() >= 1 << 32 for tensor in tensors):
+        return None
+    return f"attention {query.dtype} {heads} {width} {[len(tensors), rest[1]]}", batch * rows
+
+
+attention = Tunable([_in_torch, *(partial(_in_triton, tile) for tile in _TILES)], _problem).define(
+    "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale) "
+    "-> Tensor",
+    _empty,
+)

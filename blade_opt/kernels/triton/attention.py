@@ -1,0 +1,92 @@
+"""Attention with a running softmax, reading heads in place from a merged projection."""
+
+from collections.abc import Sequence
+
+import torch
+import triton
+import triton.language as tl
+
+from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
+
+_LOG2E = tl.constexpr(1.4426950408889634)
+
+
+@triton.jit(do_not_specialize=["queries", "keys"])
+def _attention(
+    query, key, value, bias, out, queries, keys, heads, scale,
+    q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
+    b_batch, b_head, b_row, padded_keys,
+    BIASED: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
+    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+):  # fmt: skip
+    tiles = tl.cdiv(queries, ROWS)
+    tile, pair = tl.program_id(0) % tiles, tl.program_id(0) // tiles
+    batch, head = pair // heads, pair % heads
+    row, channel = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
+    safe_row = tl.minimum(row, queries - 1)
+    key += batch * k_batch + head * k_head + channel[:, None]
+    value += batch * v_batch + head * v_head + channel[None, :]
+    wait_for_inputs(OVERLAP)
+    asked = tl.load(query + batch * q_batch + head * q_head + safe_row[:, None] * q_row + channel)
+    highest = tl.full((ROWS,), float("-inf"), tl.float32)
+    mass, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
+    end = tl.minimum(keys, (tile + 1) * ROWS) if CAUSAL else keys
+    for start in range(0, end, KEYS):
+        at = start + tl.arange(0, KEYS)
+        scores = tl.dot(asked, tl.load(key + at[None, :] * k_row, (at < keys)[None, :], other=0.0))
+        scores *= scale
+        if BIASED:
+            terms = bias + batch * b_batch + head * b_head + safe_row[:, None] * b_row + at[None, :]
+            scores += tl.load(terms, (at < padded_keys)[None, :], other=float("-inf"))
+        else:
+            scores = tl.where((at < keys)[None, :], scores, float("-inf"))
+        if CAUSAL:
+            scores = tl.where(at[None, :] <= row[:, None], scores, float("-inf"))
+        raised = tl.maximum(highest, tl.max(scores, 1))
+        level = tl.where(raised == float("-inf"), 0.0, raised)
+        shares = tl.exp2((scores - level[:, None]) * _LOG2E)
+        decay = tl.exp2((highest - level) * _LOG2E)
+        held = tl.load(value + at[:, None] * v_row, (at < keys)[:, None], other=0.0)
+        total = tl.dot(shares.to(held.dtype), held, total * decay[:, None])
+        mass, highest = mass * decay + tl.sum(shares, 1), raised
+    total *= (1 / tl.where(mass == 0, 1.0, mass))[:, None]  # a fully masked row gives zeros
+    places = ((batch * queries + row[:, None]) * heads + head) * WIDTH + channel[None, :]
+    tl.store(out + places, total.to(out.dtype.element_ty), (row < queries)[:, None])
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    return aligned(tensor if tensor.stride(-1) == 1 else tensor.contiguous())
+
+
+def _strides(tensor: torch.Tensor) -> list[int]:
+    return [stride * (size > 1) for stride, size in zip(tensor.stride()[:3], tensor.shape)]
+
+
+def attention(
+    tile: Sequence[int],
+    out: torch.Tensor,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    bias: torch.Tensor | None,
+    causal: bool,
+    scale: float,
+) -> torch.Tensor:
+    rows, keys, warps, stages = tile
+    batch, heads, queries, width = query.shape
+    query, key, value = map(_readable, (query, key, value))
+    terms = query if bias is None else _readable(bias)
+    launch(
+        _attention,
+        (triton.cdiv(queries, rows) * batch * heads,),
+        *(query, key, value, terms, out, queries, key.shape[2], heads, scale),
+        *(*_strides(query), *_strides(key), *_strides(value), *_strides(terms), terms.shape[3]),
+        BIASED=bias is not None,
+        CAUSAL=causal,
+        WIDTH=width,
+        ROWS=rows,
+        KEYS=keys,
+        num_warps=warps,
+        num_stages=stages,
+    )
+    return out

@@ -1,0 +1,105 @@
+"""Timing each implementation of each tunable op on real inputs, and keeping the fastest."""
+
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
+
+import torch
+from torch import fx
+
+from blade_opt.compare import Tolerance, compare
+from blade_opt.errors import summarize
+from blade_opt.ir.nodes import tensors_in
+from blade_opt.ir.program import call_target, interpret
+from blade_opt.kernels.registry import CHOICES, TUNABLES, Implementation, Tunable
+from blade_opt.runtime.cuda_graphs import GraphStore
+
+_SAME_SIZE = 1.2  # sizes within this ratio share a choice
+_LAUNCHES = 12  # per timing, over as many layers' weights, so that they come from memory
+_REPEATS = 3
+_COMPILERS = 8
+_log = logging.getLogger(__name__)
+Calls = list[tuple[Any, ...]]
+
+
+def tune(graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: torch.device) -> None:
+    graphs = GraphStore(device)
+    for sample in samples:
+        problems = _untimed_problems(graph, sample)
+        trials = [
+            (key, index, implementation, calls)
+            for key, (tunable, calls) in problems.items()
+            for index, implementation in enumerate(tunable.implementations)
+        ]
+        torch.cuda.synchronize(device)
+        with ThreadPoolExecutor(_COMPILERS) as pool:  # the first run of a kernel compiles it
+            tries = [
+                pool.submit(_agrees, problems[key][0], run, calls[0])
+                for key, _, run, calls in trials
+            ]
+        times: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
+        for (key, index, run, calls), tried in zip(trials, tries):
+            if tried.result():
+                times[key][index] = _microseconds(run, calls, graphs)
+        for (name, size), measured in times.items():
+            CHOICES.setdefault(name, {})[size] = min(measured, key=measured.__getitem__)
+            _log.debug("%s at %d: %s", name, size, {i: round(t, 1) for i, t in measured.items()})
+
+
+def _untimed_problems(
+    graph: fx.Graph, sample: Sequence[torch.Tensor]
+) -> dict[tuple[str, int], tuple[Tunable, Calls]]:
+    found: dict[tuple[str, int], tuple[Tunable, Calls]] = {}
+
+    def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
+        tunable = TUNABLES.get(node.target)
+        if tunable and (problem := tunable.problem(*args)):
+            ratios = (abs(math.log(size / problem[1])) for size in CHOICES.get(problem[0], ()))
+            if min(ratios, default=math.inf) > math.log(_SAME_SIZE):
+                found.setdefault(problem, (tunable, []))[1].append(args)
+        return call_target(node, args, kwargs)
+
+    interpret(graph, sample, step)
+    return found
+
+
+@torch.no_grad()
+def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, ...]) -> bool:
+    """Also on a NaN, which some libraries' fused activations turn into zero."""
+    spoiled = args[0].clone()
+    spoiled[(0,) * spoiled.dim()] = torch.full((), math.nan, device=spoiled.device)
+    try:
+        for given in (args, (spoiled, *args[1:])):
+            actual, expected = implementation(*given), tunable.implementations[0](*given)
+            narrow = any(tensor.dtype.itemsize == 1 for tensor in tensors_in((args, actual)))
+            widened = [
+                [tensor.float() for tensor in tensors_in(each)] for each in (actual, expected)
+            ]
+            limit = 0.15 if narrow else Tolerance().limit(args[0].dtype) / 2
+            if problem := compare(*widened, Tolerance(limit)).problem:
+                _log.debug("%s: %s", implementation, problem)
+                return False
+    except Exception as error:  # not for this case, or beyond this GPU; Triton's errors vary
+        _log.debug("%s: %s", implementation, summarize(error))
+        return False
+    return True
+
+
+def _microseconds(implementation: Implementation, calls: Calls, graphs: GraphStore) -> float:
+    def run(count: int) -> list[torch.Tensor]:
+        for index in range(count):
+            implementation(*calls[index % len(calls)])
+        return []
+
+    graph = graphs.capture(partial(run, _LAUNCHES), []).graph
+    stream = torch.cuda.current_stream(graphs.device)
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_REPEATS + 1)]
+    for mark in marks:
+        graph.replay()
+        mark.record(stream)
+    stream.synchronize()
+    return min(a.elapsed_time(b) for a, b in zip(marks, marks[1:])) * 1e3 / _LAUNCHES

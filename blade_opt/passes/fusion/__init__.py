@@ -1,0 +1,25 @@
+"""Rewrites for the backends that run Torch's kernels and ours. ONNX backends do their own."""
+
+from torch import fx
+
+from blade_opt.ir.nodes import copy_graph, remove_dead
+from blade_opt.passes.fusion.attention import fuse_attention
+from blade_opt.passes.fusion.batch_norm import fold_batch_norms
+from blade_opt.passes.fusion.convolutions import fuse_convolutions
+from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization
+from blade_opt.passes.fusion.layer_norm import fuse_layer_norms
+from blade_opt.passes.fusion.linears import fuse_linears, merge_linears, respell_as_linears
+
+PASSES = (
+    *(fold_batch_norms, fuse_convolutions, respell_as_linears, merge_linears, fuse_linears),
+    *(fuse_attention, fuse_layer_norms, fuse_endings, fuse_quantization),
+)
+
+
+def fuse(graph: fx.Graph) -> fx.Graph:
+    """A new graph. Nodes marked `meta["kept"]` are left as they are."""
+    graph = copy_graph(graph)
+    for rewrite in PASSES:
+        rewrite(graph)
+        remove_dead(graph)
+    return graph

@@ -1,0 +1,68 @@
+"""Moves attention to a tuned kernel. A mask is turned into a bias once, for all layers."""
+
+import math
+import operator
+
+import torch
+from torch import fx
+
+from blade_opt.ir.nodes import arguments, aten, emit, is_constant, is_random, replace, value
+from blade_opt.ir.sizes import sizes_of
+from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention
+from blade_opt.passes.fusion.matching import calls_of, stands_for
+
+
+def fuse_attention(graph: fx.Graph) -> None:
+    biases: dict[fx.Node, fx.Node] = {}
+    for node in calls_of(graph, aten.scaled_dot_product_attention.default):
+        given = arguments(node)
+        parts, mask = [given[key] for key in ("query", "key", "value")], given["attn_mask"]
+        if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
+            mask = None
+        if is_random(node) or not _is_plain(value(parts), value(mask), given["scale"]):
+            continue
+        with graph.inserting_before(node):
+            if mask is not None and mask not in biases:
+                biases[mask] = _bias(graph, node, mask)
+            scale = (
+                1 / math.sqrt(value(node).shape[-1]) if given["scale"] is None else given["scale"]
+            )
+            rest = (biases.get(mask), given["is_causal"], scale)
+            fused = stands_for(emit(graph, node, attention, *parts, *rest), node)
+            result = emit(graph, node, aten.transpose.int, fused, 1, 2)
+        replace(node, result)
+
+
+def _masks_nothing(mask: torch.Tensor) -> bool:
+    return bool(mask.all() if mask.dtype == torch.bool else not mask.any())
+
+
+def _is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object) -> bool:
+    query, key, values = map(sizes_of, parts)
+    if not (len(query) == 4 and key == values and query[:2] == key[:2] and query[3].is_Integer):
+        return False
+    fits = mask is None or (mask.dim() == 4 and sizes_of(mask)[3] == key[2])
+    return fits and isinstance(scale, float | None)
+
+
+def _bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
+    dtype, keys = value(node).dtype, value(mask).shape[3]
+    if value(mask).dtype == torch.bool:
+        zeros = emit(graph, node, aten.zeros_like.default, mask, dtype=dtype)
+        bias = emit(graph, node, aten.where.ScalarOther, mask, zeros, -math.inf)
+    else:
+        bias = emit(graph, node, aten.to.dtype, mask, dtype)
+    missing = -keys % BIAS_ALIGNMENT if isinstance(keys, int) else _missing(graph, node, mask)
+    return (
+        emit(graph, node, aten.constant_pad_nd.default, bias, [0, missing], -math.inf)
+        if missing
+        else bias
+    )
+
+
+def _missing(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
+    keys = emit(graph, node, aten.sym_size.int, mask, 3)
+    beyond = emit(
+        graph, node, operator.mod, emit(graph, node, operator.sub, keys, 1), BIAS_ALIGNMENT
+    )
+    return emit(graph, node, operator.sub, BIAS_ALIGNMENT - 1, beyond)

@@ -1,0 +1,55 @@
+"""Fuses into a product or norm what follows it: a residual sum, an activation, a cast to FP8."""
+
+import operator
+from typing import Any
+
+from torch import fx
+
+from blade_opt.ir.nodes import arguments, aten, emit, packet, replace
+from blade_opt.kernels.normalization import add_norm
+from blade_opt.kernels.products import conv, linear, quantize
+from blade_opt.passes.fusion.matching import absorb, calls_of, is_call, only_user, plain_sum
+
+
+def fuse_endings(graph: fx.Graph) -> None:
+    for node in calls_of(graph, conv, linear):
+        chain, given = [node], arguments(node)
+        terms = plain_sum(only_user(node))
+        if terms and terms[0] is not terms[1]:
+            given["residual"] = terms[terms[0] is node]
+            chain.append(only_user(node))  # type: ignore[arg-type]
+        if activation := _activation(only_user(chain[-1])):
+            given["activation"] = activation
+            chain.append(only_user(chain[-1]))  # type: ignore[arg-type]
+        if len(chain) > 1:
+            with graph.inserting_before(chain[-1]):
+                absorb(emit(graph, node, node.target, *given.values()), *chain)  # type: ignore[arg-type]
+            for replaced in reversed(chain[:-1]):
+                graph.erase_node(replaced)
+
+
+def _activation(node: Any) -> str:
+    if not is_call(node, aten.relu, aten.silu, aten.gelu):
+        return ""
+    tanh = packet(node) is aten.gelu and arguments(node)["approximate"] == "tanh"
+    return "gelu_tanh" if tanh else packet(node).__name__
+
+
+def fuse_quantization(graph: fx.Graph) -> None:
+    for node in calls_of(graph, quantize):
+        source: Any = node.args[0]
+        scale = node.args[1]
+        if is_call(source, linear) and only_user(source) and len(source.args[-1]) == 1:
+            with graph.inserting_before(node):
+                factors = [*source.args[-1], scale]
+                fused = emit(graph, source, linear, *source.args[:-1], factors)
+            fused.meta.update({key: source.meta[key] for key in ("op", "ops")})
+            replace(node, fused)
+        elif source.target is operator.getitem and source.args[1] == 0:
+            norm = source.args[0]
+            if is_call(norm, add_norm) and not norm.args[-1]:
+                norm.update_arg(len(norm.args) - 1, scale)
+                norm.meta["val"] = [*norm.meta["val"], node.meta["val"]]
+                with graph.inserting_before(node):
+                    narrow = emit(graph, node, operator.getitem, norm, len(norm.meta["val"]) - 1)
+                replace(node, narrow)

@@ -1,0 +1,70 @@
+"""Merges linear layers on one input, such as Q, K and V, and moves them to tuned kernels."""
+
+from collections import defaultdict
+
+import torch
+from torch import fx
+
+from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, replace, value
+from blade_opt.kernels.products import linear
+from blade_opt.passes.fusion.matching import absorb, calls_of, constants, only_user, stands_for
+
+_MAX_MERGED = 4  # a decoder projects the encoder's output in every layer; keep those apart
+
+
+def _with_fixed_weights(graph: fx.Graph) -> dict[fx.Node, list[torch.Tensor]]:
+    found = {}
+    for node in calls_of(graph, aten.linear.default):
+        held = constants(arguments(node)["weight"], arguments(node)["bias"])
+        if held is not None and held[0].dim() == 2 and (held[1] is None or held[1].dim() == 1):
+            found[node] = held
+    return found
+
+
+def respell_as_linears(graph: fx.Graph) -> None:
+    """`addmm` or `matmul` with a fixed matrix is a linear layer, as in GPT-2."""
+    for node in calls_of(graph, aten.addmm.default, aten.matmul.default, aten.mm.default):
+        *bias, source, matrix = node.args
+        held = constants(matrix, *bias)
+        if held is None or node.kwargs or held[0].dim() != 2 or value(source).dim() < 2:
+            continue
+        if not bias or held[1].shape == held[0].shape[1:]:
+            with graph.inserting_before(node):
+                weight = emit_constant(graph, node, held[0].t().contiguous())
+                absorb(emit(graph, node, aten.linear.default, source, weight, *bias), node)
+
+
+def merge_linears(graph: fx.Graph) -> None:
+    layers, groups = _with_fixed_weights(graph), defaultdict(list)
+    for node, (weight, _) in layers.items():
+        # A slice of the merged result is strided, which only views and attention read for free.
+        user = only_user(node)
+        if user is not None and user.target is aten.reshape.default and len(weight) % 16 == 0:
+            groups[node.args[0]].append(node)
+    for source, nodes in groups.items():
+        if not 1 < len(nodes) <= _MAX_MERGED:
+            continue
+        weights = [layers[node][0] for node in nodes]
+        biases = [
+            w.new_zeros(len(w)) if (b := layers[n][1]) is None else b
+            for n, w in zip(nodes, weights)
+        ]
+        with graph.inserting_before(nodes[0]):
+            held = [emit_constant(graph, nodes[0], torch.cat(parts)) for parts in (weights, biases)]
+            merged = stands_for(emit(graph, nodes[0], aten.linear.default, source, *held), *nodes)
+            ends = torch.tensor([0, *map(len, weights)]).cumsum(0).tolist()
+            parts = [
+                emit(graph, node, aten.slice.Tensor, merged, -1, start, end)
+                for node, start, end in zip(nodes, ends, ends[1:])
+            ]
+        for node, part in zip(nodes, parts):
+            replace(node, part)
+
+
+def fuse_linears(graph: fx.Graph) -> None:
+    for node, (weight, _) in _with_fixed_weights(graph).items():
+        if value(node).is_floating_point() and weight.is_contiguous():
+            given = arguments(node)
+            with graph.inserting_before(node):
+                rest = (given["bias"], None, "", None, [])
+                absorb(emit(graph, node, linear, given["input"], given["weight"], *rest), node)

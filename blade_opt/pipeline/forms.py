@@ -1,0 +1,63 @@
+"""The forms of one stretch that backends are given: lowered in precision, and fused."""
+
+from dataclasses import replace
+
+import torch
+
+from blade_opt.backends.base import Backend
+from blade_opt.ir.nodes import calls_in
+from blade_opt.passes.fusion import fuse
+from blade_opt.pipeline.building import Part
+from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.precision import lower_precision
+
+
+class Forms:
+    """Each form is made once, so backends that take the same one share its weights."""
+
+    def __init__(self, part: Part, context: Context) -> None:
+        self._context = context
+        self._lowered = {"model": part}
+        self._fused: dict[int, Part] = {}
+        for node in calls_in(part.graph):
+            node.meta["kept"] = context.exclusion(node) is not None
+
+    def for_backend(self, backend: Backend) -> dict[str, Part]:
+        """By label, the forms that the backend should be tried on."""
+        context, wanted = self._context, self._context.config.precision
+        on_gpu = context.device.type == "cuda"
+        usual = "fp16" if wanted == "fp8" and on_gpu else "model"  # what FP8 leaves is in fp16
+        if wanted not in ("model", *backend.precisions) or not _runs_here(wanted, context.device):
+            context.session.plan.note(f"{backend.name} has no fast {wanted} on {context.device}.")
+            precisions = [usual]
+        elif context.measures and (not on_gpu or wanted == "fp8"):  # there, lower may be slower
+            precisions = [usual, wanted]
+        else:
+            precisions = [wanted]
+        forms: dict[str, Part] = {}
+        for precision in precisions:
+            part = self._fusing(backend, self._lower(precision))
+            if not any(part is known for known in forms.values()):
+                forms[backend.name if precision == "model" else f"{backend.name} {precision}"] = (
+                    part
+                )
+        return forms
+
+    def _lower(self, precision: str) -> Part:
+        if precision not in self._lowered:
+            source = self._lower("fp16" if precision == "fp8" else "model")
+            self._lowered[precision] = lower_precision(source, precision, self._context)
+        return self._lowered[precision]
+
+    def _fusing(self, backend: Backend, part: Part) -> Part:
+        if not backend.wants_fusion:
+            return part
+        if id(part) not in self._fused:
+            self._fused[id(part)] = replace(part, graph=fuse(part.graph))
+        return self._fused[id(part)]
+
+
+def _runs_here(precision: str, device: torch.device) -> bool:
+    if precision != "fp8":
+        return True
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 9)

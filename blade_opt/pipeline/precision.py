@@ -1,0 +1,108 @@
+"""Lowering as much of a stretch as the samples allow within the tolerance."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import torch
+from torch import fx
+
+from blade_opt.compare import DEFAULT_TOLERANCE, EIGHT_BIT_TOLERANCE, Tolerance
+from blade_opt.ir.nodes import copy_graph, op_name, origin, remove_dead
+from blade_opt.ir.program import compile_graph
+from blade_opt.passes import eight_bits, half_precision
+from blade_opt.passes.fusion.linears import merge_linears
+from blade_opt.pipeline.building import Part
+from blade_opt.pipeline.context import Context
+from blade_opt.plan import Fallback, Reason
+
+_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+_SHARE = 0.7  # of the tolerance; the rest is for the engine's own rounding and for unseen inputs
+_MAX_RANKED = 256
+
+Lower = Callable[[Sequence[fx.Node]], fx.Graph]
+
+
+def lower_precision(part: Part, precision: str, context: Context) -> Part:
+    """The part itself if nothing can be lowered."""
+    context.steps.show(f"Lowering to {precision}")
+    default = DEFAULT_TOLERANCE[_HALVES[precision]] if precision in _HALVES else EIGHT_BIT_TOLERANCE
+    given = context.config.tolerance
+    search = _Search(part, (given if isinstance(given, float) else default) * _SHARE, context)
+    graph = (
+        _halved(part, precision, search)
+        if precision in _HALVES
+        else _in_eight_bits(part, precision, search)
+    )
+    return part if graph is None else replace(part, graph=graph)
+
+
+class _Search:
+    def __init__(self, part: Part, limit: float, context: Context) -> None:
+        self._part, self._expected = part, part.run_on_samples()
+        self.limit, self._context = limit, context
+
+    def error(self, graph: fx.Graph) -> float:
+        return self._part.check(compile_graph(graph), self._expected, Tolerance(self.limit)).error
+
+    def most_that_fit(self, layers: Sequence[fx.Node], lower: Lower) -> list[fx.Node]:
+        """Ranks the layers by the error that each causes alone, and takes them while they fit."""
+        if self.error(lower(layers)) <= self.limit:
+            return list(layers)
+        alone: dict[fx.Node, float] = {}
+        for node in layers[:_MAX_RANKED]:
+            if self._context.seconds_left > 0:
+                alone[node] = self.error(lower([node]))
+        ranked = sorted(alone, key=alone.__getitem__)
+        fits, fails = 0, len(ranked) + 1
+        while fails - fits > 1:
+            count = (fits + fails) // 2
+            fits, fails = (
+                (count, fails) if self.error(lower(ranked[:count])) <= self.limit else (fits, count)
+            )
+        return ranked[:fits]
+
+    def report(self, precision: str, lowered: int, kept: dict[fx.Node, str]) -> None:
+        plan = self._context.session.plan
+        if lowered or kept:
+            plan.note(f"precision={precision}: {lowered} products lowered, {len(kept)} ops kept.")
+        plan.kept_precise += [
+            Fallback(op_name(node), Reason.PRECISE, origin(node), why) for node, why in kept.items()
+        ]
+
+
+def _halved(part: Part, precision: str, search: _Search) -> fx.Graph | None:
+    dtype = _HALVES[precision]
+    risky = half_precision.overflowing(part.graph, part.samples, dtype)
+    products = half_precision.candidates(part.graph)
+    kept = {
+        node: f"its values leave the range of {precision}" for node in products if node in risky
+    }
+    chosen = [node for node in products if node not in risky]
+    graph = half_precision.lower(part.graph, dtype, chosen, risky)
+    if chosen and search.error(graph) > search.limit:
+
+        def products_only(nodes: Sequence[fx.Node]) -> fx.Graph:
+            return half_precision.lower(part.graph, dtype, nodes, None)
+
+        tried, chosen = chosen, search.most_that_fit(chosen, products_only)
+        kept.update({node: "it loses too much accuracy" for node in tried if node not in chosen})
+        graph = products_only(chosen)
+    search.report(precision, len(chosen), kept)
+    return graph if chosen else None
+
+
+def _in_eight_bits(part: Part, precision: str, search: _Search) -> fx.Graph | None:
+    source = copy_graph(part.graph)
+    if precision == "fp8":  # merged layers must share one scale
+        merge_linears(source)
+        remove_dead(source)
+    layers = eight_bits.candidates(source, precision)
+    peaks = eight_bits.calibrate(source, part.samples, set(layers))
+
+    def lower(nodes: Sequence[fx.Node]) -> fx.Graph:
+        return eight_bits.lower(source, precision, {node: peaks[node] for node in nodes})
+
+    chosen = search.most_that_fit(layers, lower) if layers else []
+    kept = {node: "it loses too much accuracy" for node in layers if node not in chosen}
+    search.report(precision, len(chosen), kept)
+    return lower(chosen) if chosen else None

@@ -10,6 +10,8 @@ import os
 import random
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from threading import BrokenBarrierError
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -109,7 +111,8 @@ def run_case(name, options, prepared, timing):
                 contest.enter(rival, prepare)
             print(name, contest.results[rival], flush=True)
     finally:
-        prepared.wait(options.wait)
+        with suppress(BrokenBarrierError):  # a case that hangs must not cost the others
+            prepared.wait(options.wait)
     with timing, quietly():
         results = contest.run(Schedule(iterations=6, duration=options.duration))
     reports = {

@@ -173,6 +173,7 @@ class Config:
     min_block_size: int = _option(1, _count)
     require_full_compilation: bool = _option(False, _flag)
     time_budget: float | None = _option(None, _amount)
+    cache_dir: Path | None = _option(None, _folder)
     dump_dir: Path | None = _option(None, _folder)
 
     def __init__(self, **options: Any) -> None:

@@ -51,11 +51,16 @@ def cuda_graph(module: nn.Module, calls: Sequence[Sample]) -> Function:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool):
             result = function(*args, **kwargs)
-        graphs[_shapes(call)] = (graph, tensors_in((args, kwargs)), result)
+        graphs[_shapes(call)] = (
+            graph,
+            tensors_in((args, kwargs)),
+            result,
+            function,
+        )  # owns the weights
 
     def replay(*args: Any, **kwargs: Any) -> Any:
         given = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
-        graph, inputs, result = graphs[shapes_of(given)]
+        graph, inputs, result, _ = graphs[shapes_of(given)]
         torch._foreach_copy_(inputs, given)
         graph.replay()
         return result

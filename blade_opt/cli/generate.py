@@ -20,7 +20,9 @@ def command(
         int | None, Option(min=1, help="Prompts per call. A benchmark repeats them to fill it.")
     ] = None,
     num_beams: Annotated[int | None, Option(min=1, help="By default, the model's own.")] = None,
-    max_new_tokens: Annotated[int | None, Option(min=1, help="By default, the model's own.")] = None,
+    max_new_tokens: Annotated[
+        int | None, Option(min=1, help="By default, the model's own.")
+    ] = None,
     cache: Annotated[bool, Option(help="Keep the keys and values of earlier tokens.")] = True,
     device: Annotated[str | None, Option(help="By default cuda, if there is one.")] = None,
     backend: Annotated[str | None, Option(help="As for optimize.")] = None,
@@ -87,7 +89,9 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def _device(name: str | None) -> torch.device:
     try:
-        return torch.empty(0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")).device
+        return torch.empty(
+            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
+        ).device
     except (RuntimeError, AssertionError) as error:
         raise BladeError(f"Cannot use the device {name!r}: {summarize(error)}") from error
 

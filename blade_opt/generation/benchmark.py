@@ -137,7 +137,9 @@ def _measure(
         f"beams {settings.width if settings.beam_search else 1}, "
         f"cache {'on' if settings.use_cache else 'off'}, percentile {rank:g}"
     )
-    return Benchmark(setup, timings, outputs["blade_opt"].tolist() == outputs["transformers"].tolist())
+    return Benchmark(
+        setup, timings, outputs["blade_opt"].tolist() == outputs["transformers"].tolist()
+    )
 
 
 def _new_tokens(output: torch.Tensor, end_tokens: tuple[int, ...]) -> int:

@@ -99,7 +99,7 @@ def is_computing(node: fx.Node) -> bool:
         return False
     if packet(node) in (aten.to, aten.type_as):
         return True
-    return reads_data(node) or (bool(tensors_in(value(node))) and not may_alias(node))
+    return not may_alias(node) and (reads_data(node) or bool(tensors_in(value(node))))
 
 
 def reads_data(node: fx.Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module
+from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module, tuning
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -22,7 +22,6 @@ _ACTIVATE: dict[str, Any] = {
 }
 # Rows, columns and depth of a tile; warps; pipeline stages. From large problems to small.
 _TILES = [
-    (128, 256, 64, 8, 3),
     (128, 128, 64, 8, 3),
     (128, 64, 64, 4, 3),
     (64, 128, 64, 4, 4),
@@ -31,6 +30,7 @@ _TILES = [
     (32, 32, 256, 4, 4),
     (16, 32, 256, 4, 5),
 ]
+_MOST_SMALL_TILES, _FEWEST_LARGE_TILES = 300, 90  # around the number of a GPU's multiprocessors
 
 
 def _reference_quantize(source: Tensor, scale: float) -> Tensor:
@@ -69,7 +69,9 @@ def _library_product(source: Tensor, weight: Tensor, bias: Any, scales: Any) -> 
     if scales is None:
         return F.linear(source, weight, bias).contiguous()
     flat = source.reshape(-1, source.shape[-1])
-    made = torch._scaled_mm(flat, weight.t(), scales[0], scales[4], bias, out_dtype=bias.dtype)
+    made = torch._scaled_mm(
+        flat, weight.t(), scales[0], scales[4], bias, out_dtype=bias.dtype, use_fast_accum=True
+    )
     return made.view(*source.shape[:-1], -1)
 
 
@@ -101,8 +103,22 @@ def _linear_with_library_gelu(source: Tensor, weight: Tensor, *rest: Any) -> Ten
     return made.view(*source.shape[:-1], -1)
 
 
+def _require_fit(tile: Sequence[int], rows: int, weight: Tensor, pointwise: bool = True) -> None:
+    """While tuning, skips tiles that cannot win, since each one tried must be compiled."""
+    tiles, small = -(-rows // tile[0]) * -(-len(weight) // tile[1]), tile[0] * tile[1] <= 64 * 64
+    beaten_by_cublas = weight.dim() == 2 and weight.dtype != FP8
+    if small:
+        fits = tiles <= _MOST_SMALL_TILES and (pointwise or tile[1] == 32)
+    else:
+        fits = tiles >= _FEWEST_LARGE_TILES and pointwise and not beaten_by_cublas
+        fits &= tile[1] * tile[0] < 128 * 128 or weight.dtype == FP8
+    if tuning.active and not fits:
+        raise NotImplementedError
+
+
 def _linear_in_triton(tile: Sequence[int], source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, _, factors = rest
+    _require_fit(tile, source.numel() // weight.shape[1], weight)
     residual = None if residual is None else residual.contiguous()
     scales = (factors[0] if factors else 1.0, 1 / factors[1] if factors[1:] else 1.0)
     out = _empty_linear(source, weight, *rest)
@@ -179,6 +195,7 @@ def _conv_in_triton(tile: Sequence[int], source: Tensor, weight: Tensor, *rest: 
     out, (taps_y, taps_x) = _empty_conv(source, weight, *rest), weight.shape[2:]
     window = (*source.shape[2:], *out.shape[2:], taps_x, taps_y * taps_x, *stride, *padding)
     pointwise = window[4:] == (1, 1, 1, 1, 0, 0)
+    _require_fit(tile, out.numel() // len(weight), weight, pointwise)
     return triton_module("products").product(
         *(tile, _last(source), weight, bias, _last(residual), out, activation),
         window=None if pointwise else window,

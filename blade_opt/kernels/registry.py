@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 import math
+import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -16,6 +17,13 @@ Implementation = Callable[..., Any]
 # For each problem, as `Tunable.problem` names it: the fastest implementation at each timed size.
 CHOICES: dict[str, dict[int, int]] = {}
 TUNABLES: dict[Any, "Tunable"] = {}
+
+
+class _Tuning(threading.local):
+    active = False  # an implementation may then decline with NotImplementedError
+
+
+tuning = _Tuning()
 
 
 def define(schema: str, implementation: Implementation, fake: Implementation) -> Any:

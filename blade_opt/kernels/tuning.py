@@ -15,7 +15,7 @@ from blade_opt.compare import Tolerance, compare
 from blade_opt.errors import summarize
 from blade_opt.ir.nodes import tensors_in
 from blade_opt.ir.program import call_target, interpret
-from blade_opt.kernels.registry import CHOICES, TUNABLES, Implementation, Tunable
+from blade_opt.kernels.registry import CHOICES, TUNABLES, Implementation, Tunable, tuning
 from blade_opt.runtime.cuda_graphs import GraphStore
 
 _SAME_SIZE = 1.2  # sizes within this ratio share a choice
@@ -24,36 +24,32 @@ _REPEATS = 3
 _COMPILERS = 8
 _log = logging.getLogger(__name__)
 Calls = list[tuple[Any, ...]]
+Problem = tuple[str, int]
+Problems = dict[Problem, tuple[Tunable, Calls]]
 
 
 def tune(graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: torch.device) -> None:
     graphs = GraphStore(device)
     for sample in samples:
         problems = _untimed_problems(graph, sample)
-        trials = [
-            (key, index, implementation, calls)
-            for key, (tunable, calls) in problems.items()
-            for index, implementation in enumerate(tunable.implementations)
-        ]
+        trials: dict[Implementation, list[tuple[Problem, int]]] = defaultdict(list)
+        for key, (tunable, _) in problems.items():
+            for index, implementation in enumerate(tunable.implementations):
+                trials[implementation].append((key, index))
         torch.cuda.synchronize(device)
         with ThreadPoolExecutor(_COMPILERS) as pool:  # the first run of a kernel compiles it
-            tries = [
-                pool.submit(_agrees, problems[key][0], run, calls[0])
-                for key, _, run, calls in trials
-            ]
-        times: dict[tuple[str, int], dict[int, float]] = defaultdict(dict)
-        for (key, index, run, calls), tried in zip(trials, tries):
-            if tried.result():
-                times[key][index] = _microseconds(run, calls, graphs)
+            passed = list(pool.map(partial(_passing, problems), trials.values()))
+        times: dict[Problem, dict[int, float]] = defaultdict(dict)
+        for run, keys in zip(trials, passed):
+            for key, index in keys:
+                times[key][index] = _microseconds(run, problems[key][1], graphs)
         for (name, size), measured in times.items():
             CHOICES.setdefault(name, {})[size] = min(measured, key=measured.__getitem__)
             _log.debug("%s at %d: %s", name, size, {i: round(t, 1) for i, t in measured.items()})
 
 
-def _untimed_problems(
-    graph: fx.Graph, sample: Sequence[torch.Tensor]
-) -> dict[tuple[str, int], tuple[Tunable, Calls]]:
-    found: dict[tuple[str, int], tuple[Tunable, Calls]] = {}
+def _untimed_problems(graph: fx.Graph, sample: Sequence[torch.Tensor]) -> Problems:
+    found: Problems = {}
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         tunable = TUNABLES.get(node.target)
@@ -67,9 +63,15 @@ def _untimed_problems(
     return found
 
 
+def _passing(problems: Problems, trials: list[tuple[Problem, int]]) -> list[tuple[Problem, int]]:
+    tuning.active = True  # for this worker thread only
+    return [(key, i) for key, i in trials if _agrees(problems[key][0], i, problems[key][1][0])]
+
+
 @torch.no_grad()
-def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, ...]) -> bool:
+def _agrees(tunable: Tunable, index: int, args: tuple[Any, ...]) -> bool:
     """Also on a NaN, which some libraries' fused activations turn into zero."""
+    implementation = tunable.implementations[index]
     spoiled = args[0].clone()
     spoiled[(0,) * spoiled.dim()] = torch.full((), math.nan, device=spoiled.device)
     try:
@@ -83,7 +85,9 @@ def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, .
             if problem := compare(*widened, Tolerance(limit)).problem:
                 _log.debug("%s: %s", implementation, problem)
                 return False
-    except Exception as error:  # not for this case, or beyond this GPU; Triton's errors vary
+    except NotImplementedError:
+        return False
+    except Exception as error:  # beyond this GPU; Triton's errors share no base class
         _log.debug("%s: %s", implementation, summarize(error))
         return False
     return True

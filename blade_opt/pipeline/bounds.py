@@ -64,19 +64,26 @@ def _outcome(region: Region, call: Call, runner: Runner, data_sizes: Binding) ->
         return runner.effects(unflatten(region.output, iter(leaves)), call.named())
 
 
+class _Warning(torch.autograd.Function):
+    """Calls a function such that Torch's C++ warnings reach Python, which `torch.ops` does not."""
+
+    @staticmethod
+    def forward(context: Any, function: Callable[[], None]) -> None:
+        function()
+
+
 def _noting_syncs(node: fx.Node, args: Any, kwargs: Any) -> Any:
     """Marks an op that waits for the GPU, since a CUDA graph must be cut there."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        torch.cuda.set_sync_debug_mode("warn")
+    mode, results = torch.cuda.get_sync_debug_mode(), []
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")  # "error" would raise in other threads too
         try:
-            result = call_target(node, args, kwargs)
+            _Warning.apply(lambda: results.append(call_target(node, args, kwargs)))
         finally:
             torch.cuda.set_sync_debug_mode(mode)
     if any("called a synchronizing" in str(warning.message) for warning in caught):
         node.meta["syncs"] = True
-    return result
+    return results[0]
 
 
 def _admitted_part(region: Region, extent: Range) -> Range | None:

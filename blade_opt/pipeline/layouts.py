@@ -48,7 +48,8 @@ def torch_layout(stretch: Part, context: Context, reason: Reason, detail: str = 
     return Layout("torch", stretch.graph, fallbacks=left)
 
 
-def lay_out(stretch: Part, backend: Backend, label: str, context: Context) -> Layout:
+def lay_out(stretch: Part, backend: Backend, label: str, context: Context, search: bool) -> Layout:
+    """With `search`, a cluster that fails is bisected to find the ops at fault."""
     refused: dict[fx.Node, Failure] = {}
     for node in units_of(list(calls_in(stretch.graph))):
         found = verdict(node, context) or _refusal(node, backend)
@@ -59,7 +60,7 @@ def lay_out(stretch: Part, backend: Backend, label: str, context: Context) -> La
         partition = Partition(stretch.graph, lambda node: node not in refused, context.device)
         pending = [piece for piece in partition.pieces if tuple(piece.members) not in done]
         for piece, part in zip(pending, stretch.inside(pending)):
-            outcome = _build(piece, part, backend, context, refused, search=rounds_left > 0)
+            outcome = _build(piece, part, backend, context, refused, search and rounds_left > 0)
             if outcome is not None:
                 done[tuple(piece.members)] = outcome
         unsettled = (piece for piece in pending if tuple(piece.members) not in done)

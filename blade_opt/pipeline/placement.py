@@ -24,8 +24,8 @@ _CLOSE_RACE = Schedule(iterations=6, warmup=0, duration=0.1)
 _CLOSE = 1.15  # rivals within this ratio are timed again, for longer
 _MARGIN = 1.02  # a later candidate must win by this much, so noise does not pick among equals
 _MAX_TIMED_SHAPES = 6
-# A slow compiler is tried only where a stretch takes this long, and this share of the module.
-_WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.15}
+# A second backend is tried only where a stretch takes this long, and this share of the module.
+_WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.5}
 _WORTH_COMPILING_SHARE = 0.25
 
 
@@ -61,9 +61,11 @@ def _candidates(
     layouts: list[Layout] = []
     for backend in context.backends:
         if not layouts or _is_worth_trying(backend, plain, timed, context):
+            # A search takes many builds, and gains little once a backend has taken everything.
+            search = all(layout.fallbacks for layout in layouts)
             for label, form in forms.for_backend(backend).items():
                 layouts.append(
-                    _checked(lay_out(form, backend, label, context), form, part, context)
+                    _checked(lay_out(form, backend, label, context, search), form, part, context)
                 )
     return layouts
 
@@ -71,13 +73,12 @@ def _candidates(
 def _is_worth_trying(
     backend: Backend, plain: Layout, timed: dict[Shapes, Inputs], context: Context
 ) -> bool:
-    if backend.builds_quickly:
-        return context.seconds_left > 0
+    if context.seconds_left <= backend.least_seconds:
+        return False
     largest = timed[max(timed, key=volume)]
     eager = percentile(race({"": partial(plain, *largest)}, context.device, _SCHEDULE)[""])
     least = _WORTH_COMPILING_MILLISECONDS[context.device.type]
-    matters = eager >= max(least, _WORTH_COMPILING_SHARE * context.module_milliseconds)
-    return matters and context.seconds_left > backend.least_seconds
+    return eager >= max(least, _WORTH_COMPILING_SHARE * context.module_milliseconds)
 
 
 def _checked(layout: Layout, form: Part, part: Part, context: Context) -> Layout:

@@ -16,7 +16,7 @@ from blade_opt.pipeline.context import Context
 from blade_opt.plan import Fallback, Reason
 
 _HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-_SHARE = 0.7  # of the tolerance; the rest is for the engine's own rounding and for unseen inputs
+_SHARE = 0.8  # of the tolerance; the rest is for the engine's own rounding and for unseen inputs
 _MAX_RANKED = 256
 
 Lower = Callable[[Sequence[fx.Node]], fx.Graph]

@@ -18,7 +18,6 @@ from blade_opt.backends.onnx.ops import onnx_dtype
 _MAX_INLINE_BYTES = 1024  # shape inference reads small constants, and only inline ones
 _ALIGNMENT = 4096
 _OPTIONAL_OUTPUTS = {"Attention", "BatchNormalization", "Dropout", "LayerNormalization", "MaxPool"}
-_ASSEMBLING = {"Concat", "Reshape", "Squeeze", "Unsqueeze"}
 _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}  # renamed in opset 20
 
 
@@ -70,8 +69,7 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
             node.attrs = {"value": gs.Constant("", np.empty(0, np.int64))}
         if node.op == "GridSample":
             node.attrs["mode"] = _GRID_SAMPLE_MODES.get(node.attrs["mode"], node.attrs["mode"])
-    # TensorRT wants axes as constants, where the op library assembles them from pieces.
-    surgeon.fold_constants(fold_shapes=False, should_exclude_node=lambda n: n.op not in _ASSEMBLING)
+    _fold_assembled_constants(surgeon)
     surgeon.cleanup()
     used = {tensor.name for tensor in surgeon.inputs if tensor.outputs}
     try:
@@ -82,6 +80,22 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
     del proto.graph.input[:], proto.graph.value_info[:]
     proto.graph.input.extend(inputs)
     return OnnxModel(proto, {name: w for name, w in converter.weights.items() if name in used})
+
+
+def _fold_assembled_constants(graph: gs.Graph) -> None:
+    """TensorRT wants axes as constants, where the op library assembles them from pieces."""
+    known: dict[str, np.ndarray] = {}
+    for node in graph.nodes:
+        given = [known.get(tensor.name) for tensor in node.inputs]
+        if node.op == "Constant":
+            [held] = node.attrs.values()
+            known[node.outputs[0].name] = np.asarray(getattr(held, "values", held))
+        elif node.op in ("Concat", "Reshape") and all(
+            each is not None and each.dtype == np.int64 and each.ndim < 2 for each in given
+        ):
+            flat = np.concatenate(given) if node.op == "Concat" else given[0].reshape(given[1])
+            known[node.outputs[0].name] = flat
+            node.op, node.inputs, node.attrs = "Constant", [], {"value": gs.Constant("", flat)}
 
 
 def _bypass_identities(graph: gs.Graph) -> None:

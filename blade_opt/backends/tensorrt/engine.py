@@ -45,10 +45,17 @@ class TensorRTEngine(Engine):
         self._contexts: dict[int, _Context] = {}
         self._lock = threading.Lock()
 
-    def prepare(self) -> None:
+    def prepare(self, kernels: bytes = b"") -> None:
         """Makes a context for each profile now, since TensorRT for RTX compiles kernels then."""
+        if kernels and self._kernels is not None:
+            self._kernels.deserialize(kernels)  # if it refuses them, they are compiled again
         with torch.cuda.device(self._device):
             self._contexts = {index: self._context(index) for index in range(len(self.profiles))}
+
+    def serialize(self) -> tuple[bytes, bytes]:
+        """The engine, and the kernels that TensorRT for RTX has compiled for it."""
+        kernels = b"" if self._kernels is None else bytes(self._kernels.serialize())
+        return bytes(self._engine.serialize()), kernels
 
     def for_capture(self) -> "TensorRTEngine":
         """A captured graph points into its context, so no other call may change that context."""

@@ -125,7 +125,9 @@ def attend_cache(
     )  # fmt: skip
 
 
-def attend_prompt(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float) -> Tensor:
+def attend_prompt(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+) -> Tensor:
     rows = _by_row(query)
     return _launcher(_attend_prompt, query)(
         rows, keys.contiguous(), values.contiguous(), mask.contiguous(),

@@ -104,7 +104,9 @@ def _advance_beams(
         fresh = tl.load(history + (first + ending_parents)[:, None] * capacity + times, live, 0)
         fresh = tl.where(newest, ending_tokens[:, None], fresh)
         older = (first + sources)[:, None] * capacity + times
-        kept = tl.where(is_new[:, None], fresh, tl.load(results + older, live & ~is_new[:, None], 0))
+        kept = tl.where(
+            is_new[:, None], fresh, tl.load(results + older, live & ~is_new[:, None], 0)
+        )
         tl.debug_barrier()  # rows move in place, so every read comes before any write
         own = rows[:, None] * capacity + times
         tl.store(history + own, went_on, live)

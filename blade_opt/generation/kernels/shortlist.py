@@ -66,7 +66,9 @@ def _keep_best(
         each = tl.arange(0, CHUNKS)
         chunk_peaks = tl.load(peaks + row * chunks + each, each < chunks, float("-inf"))
         peak = tl.max(chunk_peaks, 0)
-        shares = tl.load(totals + row * chunks + each, each < chunks, 0) * tl.exp(chunk_peaks - peak)
+        shares = tl.load(totals + row * chunks + each, each < chunks, 0) * tl.exp(
+            chunk_peaks - peak
+        )
         scores = scores - peak - tl.log(tl.sum(shares, 0))
     if seen is not None:
         penalized = tl.where(scores < 0, scores * penalty, scores / penalty)

@@ -14,8 +14,12 @@ _GROUP = tl.constexpr(8)  # row tiles that run together, so that they share weig
 
 
 @triton.jit
-def _activate(values, activation):
-    if activation == 1:
+def _activate(values, activation, ROUGH: tl.constexpr):
+    if ROUGH and (activation == 2 or activation == 3):  # far finer than an FP8 result can show
+        inner = 0.7978845608028654 * (values + 0.044715 * values * values * values)
+        code: tl.constexpr = "tanh.approx.f32 $0, $1;"
+        values *= 0.5 + 0.5 * tl.inline_asm_elementwise(code, "=f,f", [inner], tl.float32, True, 1)
+    elif activation == 1:
         values = tl.where(values < 0, 0.0, values)
     elif activation == 2:
         values = 0.5 * values * (1 + tl.math.erf(values * 0.7071067811865476))
@@ -76,7 +80,7 @@ def _product(
         total += tl.load(bias + column, column < columns).to(tl.float32)[None, :]
     if has_residual:
         total += tl.load(residual + places, valid).to(tl.float32)
-    total = _activate(total, activation)
+    total = _activate(total, activation, out.dtype.element_ty.is_fp8())
     if out.dtype.element_ty.is_fp8():
         total = saturated(total * out_scale)
     tl.store(out + places, total.to(out.dtype.element_ty), valid)
@@ -126,7 +130,7 @@ def _finish(
         total += tl.load(bias + places % columns).to(tl.float32)
     if has_residual:
         total += tl.load(residual + places, valid).to(tl.float32)
-    total = _activate(total, activation)
+    total = _activate(total, activation, out.dtype.element_ty.is_fp8())
     if out.dtype.element_ty.is_fp8():
         total = saturated(total * out_scale)
     tl.store(out + places, total.to(out.dtype.element_ty), valid)

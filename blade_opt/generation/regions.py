@@ -131,6 +131,7 @@ class Step(_Decoder):
         mask: Tensor,
         memory: list[Tensor],
     ) -> tuple[Tensor, Tensor]:
+        torch._check(cache.shape[0] == ancestry.shape[2])  # so that every trace names it alike
         shape = (*tokens.shape, self.spec.heads, self.spec.head_size)
         entry: list[Tensor] = []
         if not self.kernels:

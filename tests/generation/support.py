@@ -11,10 +11,11 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from tests.support import report
+from tests.support import assert_close, report
 
 VOCABULARY = 24
 POSITIONS = 40
+BACKENDS = {"cpu": "onnxruntime", "cuda": "fused"}
 OPTIONS = [
     {},
     {"max_length": 6},
@@ -89,6 +90,20 @@ def prompts(batch, length, device="cpu", seed=0):
     lengths[0] = length
     mask = (torch.arange(length) < lengths).long()
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
+
+
+def assert_logits_agree(fast, model, tolerance, **kwargs):
+    """At every step and for every beam, against transformers run on that beam's whole history."""
+    with fast.decoding(**kwargs) as decoding:
+        search, width = decoding.search, decoding.search.settings.width
+        given = {k: kwargs[k].repeat_interleave(width, 0) for k in ("input_ids", "attention_mask")}
+        decoding.start()
+        for done in range(search.settings.max_length - 1):
+            history = search.history.flatten(0, 1)[:, : done + 1]
+            expected = model(**given, decoder_input_ids=history).logits[:, -1]
+            logits = decoding.logits(done)
+            assert_close(logits.float(), expected.float(), tolerance)
+            search.advance(logits)
 
 
 def calls(fast, region):

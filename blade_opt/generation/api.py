@@ -10,13 +10,14 @@ from blade_opt.capture.snapshot import snapshot
 from blade_opt.capture.state import same_randomness
 from blade_opt.config import Config, ConfigLike, resolve_config
 from blade_opt.errors import BladeError, ConfigError, suggest
-from blade_opt.generation import attention
 from blade_opt.generation.decoding import Regions
 from blade_opt.generation.families import family_of
 from blade_opt.generation.generator import Generator
 from blade_opt.generation.samples import read_samples, record, shapes_of_regions, widen_by_config
 from blade_opt.generation.settings import options_of
 from blade_opt.generation.spec import Spec
+from blade_opt.kernels.registry import has_triton
+from blade_opt.passes.half_precision import HEADROOM
 from blade_opt.pipeline.sampling import device_of
 
 
@@ -44,15 +45,17 @@ def optimize_generation(
 def _prepare(model: Any, sample_inputs: Any, config: Config, device: torch.device) -> Generator:
     from blade_opt.generation import regions  # it imports transformers
 
-    spec, kernels = _spec_of(model), attention.has_kernels(device)
+    spec, kernels = _spec_of(model), has_triton(device)
     examples = read_samples(sample_inputs, spec, device)
     widen_by_config(spec, config)
     modules = {"encoder": regions.Encoder(model, spec), "step": regions.Step(model, spec, kernels)}
     if not all(example.settings.use_cache for example in examples):
         modules["prefix"] = regions.Prefix(model)
-    calls = record(
-        examples, Regions(modules["encoder"], modules["step"], None, kernels), spec, device
-    )
+    plain = Regions(modules["encoder"], modules["step"], None, kernels)
+    calls = record(examples, plain, spec, device)
+    if kernels and (narrow := _narrower_cache(calls["step"], spec, config.precision)):
+        spec.cache_dtype = narrow
+        calls = record(examples, plain, spec, device)
     shapes = shapes_of_regions(spec)
     optimized = {}
     for name, module in modules.items():
@@ -86,6 +89,15 @@ def _spec_of(model: Any) -> Spec:
         cache_dtype=str(weight.dtype).removeprefix("torch."),
         defaults=options_of(model.generation_config),
     )
+
+
+def _narrower_cache(steps: list[tuple[Any, ...]], spec: Spec, precision: str) -> str | None:
+    """The dtype that `precision` asks for, if the samples' keys and values fit it."""
+    name = {"fp16": "float16", "bf16": "bfloat16"}.get(precision)
+    if name is None or spec.dtype != torch.float32:
+        return None
+    peak = max(each.abs().max() for *_, cache, _, memory in steps for each in (cache, *memory))
+    return name if peak * HEADROOM <= torch.finfo(getattr(torch, name)).max else None
 
 
 def _check_module_names(model: Any, config: Config) -> None:

@@ -10,15 +10,13 @@ which reads only the filled part of the cache and so lets one CUDA graph serve e
 """
 
 import importlib
-import importlib.util
 from typing import Any
 
 import torch
 from torch import Tensor
 
-
-def has_kernels(device: torch.device) -> bool:
-    return device.type == "cuda" and importlib.util.find_spec("triton") is not None
+from blade_opt.kernels.registry import define
+from blade_opt.passes.half_precision import TAKE_ANY_FLOAT
 
 
 def attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> Tensor:
@@ -34,7 +32,7 @@ def blocked(visible: Tensor) -> Tensor:
 
 
 def cache_bias(position: Tensor, ancestry: Tensor, by_distance: Tensor | None) -> Tensor:
-    """For `attend_cache`: what each row adds to its scores, for every row's entries at every time."""
+    """What `attend_cache` adds to each row's scores, for every row's entries at every time."""
     batch, width, length = ancestry.shape
     rows = torch.arange(width, device=ancestry.device)
     distance = position[..., None] - torch.arange(length, device=ancestry.device)
@@ -63,12 +61,10 @@ def _define(name: str, arguments: str) -> Any:
         kernels = importlib.import_module("blade_opt.generation.kernels.attention")
         return getattr(kernels, name)(*args)
 
-    torch.library.define(f"blade_opt::{name}", f"(Tensor query, {arguments}) -> Tensor")
-    torch.library.impl(f"blade_opt::{name}", "default", launch)
-    torch.library.register_fake(
-        f"blade_opt::{name}", lambda query, *_: query.new_empty(query.shape)
-    )
-    return getattr(torch.ops.blade_opt, name).default
+    schema = f"{name}(Tensor query, {arguments}) -> Tensor"
+    op = define(schema, launch, lambda query, *_: query.new_empty(query.shape))
+    TAKE_ANY_FLOAT.add(op)
+    return op
 
 
 attend_cache_op = _define(

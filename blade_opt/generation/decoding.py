@@ -125,7 +125,7 @@ class Decoding:
 
 def _search_for(job: Job, spec: Spec, device: torch.device, kernels: bool) -> Search:
     settings = job.settings
-    kind = BeamSearch if settings.beam_search else Search
+    kind: Any = BeamSearch if settings.beam_search else Search
     if kernels and not settings.sampling and settings.candidates <= _MAX_KERNEL_CANDIDATES:
         from blade_opt.generation.kernels.search import BeamKernels, GreedyKernels
 

@@ -72,9 +72,9 @@ class _Session(Session):
         job = Job.of(settings, len(ids), ids.shape[1], self.spec, rounded=self.graphs is not None)
         with torch.inference_mode(False), torch.no_grad():
             if self.graphs is None or not self.regions.kernels:
-                decoding = Decoding(job, self.regions, self.spec, self.device)
-                decoding.load(ids, mask, settings)
-                yield decoding
+                fresh = Decoding(job, self.regions, self.spec, self.device)
+                fresh.load(ids, mask, settings)
+                yield fresh
                 return
             with self.graphs.lock, torch.cuda.device(self.device):
                 self.graphs.join()
@@ -210,6 +210,7 @@ def _joint_plan(modules: dict[str, Any], spec: Spec, hot: list[dict[str, Any]]) 
         joint.clusters += plan.clusters
         joint.fallbacks += plan.fallbacks
         joint.placements += plan.placements
+        joint.kept_precise += plan.kept_precise
         for note in plan.notes:
             joint.note(note)
     return joint

@@ -19,6 +19,7 @@ from blade_opt.generation.families import view_of
 from blade_opt.generation.spec import Spec
 
 _INTERFACE = "blade_opt"
+_SKIPPED_SEARCH = torch.empty(0, dtype=torch.bool, device="cpu")
 
 
 @dataclass
@@ -54,18 +55,13 @@ class _AlwaysClamp(TorchFunctionMode):
     only for values within 1000 of the largest that fp16 holds.
     """
 
-    class _Found:
-        def any(self) -> "_AlwaysClamp._Found":
-            return self
-
-        def all(self) -> bool:
-            return False
-
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in (torch.isinf, torch.isfinite):
-            return self._Found()
-        if func is torch.where and isinstance(args[0], self._Found):
-            return args[1]
+            return _SKIPPED_SEARCH
+        if args and args[0] is _SKIPPED_SEARCH:
+            if func is torch.where:  # T5: where(isinf(x).any(), lower limit, higher limit)
+                return args[1]
+            return False if func is Tensor.all else _SKIPPED_SEARCH  # BART: isfinite(x).all()
         return func(*args, **(kwargs or {}))
 
 
@@ -76,7 +72,7 @@ class _Region(nn.Module):
 
 
 class Encoder(_Region):
-    """From prompts to the keys and values of every cross-attention: [batch, heads, length, size]."""
+    """From prompts to each cross-attention's keys and values: [batch, heads, length, size]."""
 
     def __init__(self, model: Any, spec: Spec) -> None:
         super().__init__()
@@ -138,32 +134,25 @@ class Step(_Decoder):
             cache_bias = attention.cache_bias(position, ancestry, self.by_distance)
             prompt_bias = attention.blocked(mask)[:, None, None]
 
-        def by_prompt(heads: Tensor) -> Tensor:
-            return heads.to(cache.dtype).reshape(shape)
-
         def attend_self(
             layer: int, q: Tensor, k: Tensor, v: Tensor, scale: float, _: Any
         ) -> Tensor:
-            query, key, value = map(by_prompt, (q, k, v))
+            query, key, value = (each.reshape(shape) for each in (q, k, v))
             entry.extend((key, value))
             if self.kernels:
-                result = attention.attend_cache_op(
+                return attention.attend_cache_op(
                     query, key, value, cache, layer, position, ancestry, self.by_distance, scale
                 )
-            else:
-                result = attention.attend_cache(query, key, value, cache, layer, cache_bias, scale)
-            return result.to(q.dtype)
+            return attention.attend_cache(query, key, value, cache, layer, cache_bias, scale)
 
         def attend_prompt(layer: int, q: Tensor, scale: float) -> Tensor:
             keys, values = memory[2 * layer : 2 * layer + 2]
             if self.kernels:
-                result = attention.attend_prompt_op(by_prompt(q), keys, values, mask, scale)
-            else:
-                result = attention.attend(by_prompt(q), keys, values, prompt_bias, scale)
-            return result.to(q.dtype)
+                return attention.attend_prompt_op(q.reshape(shape), keys, values, mask, scale)
+            return attention.attend(q.reshape(shape), keys, values, prompt_bias, scale)
 
         logits = self.decode(tokens.reshape(-1, 1), _Frame(position, attend_self, attend_prompt))
-        return logits[:, 0], torch.stack(entry)
+        return logits[:, 0], torch.stack(entry).to(cache.dtype)
 
 
 class Prefix(_Decoder):

@@ -11,7 +11,8 @@ from transformers import (
     T5ForConditionalGeneration,
 )
 
-from tests.support import assert_close, report
+from blade_opt.compare import relative_error
+from tests.support import report
 
 VOCABULARY = 24
 POSITIONS = 40
@@ -92,18 +93,21 @@ def prompts(batch, length, device="cpu", seed=0):
     return {"input_ids": (ids * mask).to(device), "attention_mask": mask.to(device)}
 
 
-def assert_logits_agree(fast, model, tolerance, **kwargs):
-    """At every step and for every beam, against transformers run on that beam's whole history."""
+def logits_error(fast, model, **kwargs):
+    """The largest at any step, against transformers run on each beam's whole history."""
+    errors = []
     with fast.decoding(**kwargs) as decoding:
         search, width = decoding.search, decoding.search.settings.width
         given = {k: kwargs[k].repeat_interleave(width, 0) for k in ("input_ids", "attention_mask")}
+        encoded = model.get_encoder()(**given)
         decoding.start()
         for done in range(search.settings.max_length - 1):
             history = search.history.flatten(0, 1)[:, : done + 1]
-            expected = model(**given, decoder_input_ids=history).logits[:, -1]
+            expected = model(**given, encoder_outputs=encoded, decoder_input_ids=history).logits
             logits = decoding.logits(done)
-            assert_close(logits.float(), expected.float(), tolerance)
+            errors.append(relative_error(logits, expected[:, -1]))
             search.advance(logits)
+    return max(errors)
 
 
 def calls(fast, region):

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import blade_opt
-from tests.generation.support import BACKENDS, assert_logits_agree, check, prompts, trained
+from tests.generation.support import BACKENDS, check, logits_error, prompts, trained
 from tests.support import engine_ops, left_in_torch, report
 
 
@@ -43,7 +43,7 @@ def test_half_models(family, backend):
         for beams in (1, 2, 4):
             call = {**prompts(batch, 12, "cuda", seed=beams), "num_beams": beams}
             assert len(check(fast, model, **call).unique()) > 4
-    assert_logits_agree(fast, model, 2e-2, **sample, max_length=8)
+    assert logits_error(fast, model, **sample, max_length=8) < 2e-2
     assert not any("CUDA graph" in note for note in report(fast)["notes"])
 
 
@@ -59,6 +59,6 @@ def test_fp16_with_activations_beyond_its_range():
     assert not copy.deepcopy(model).half().encoder(call["input_ids"])[0].isfinite().all()
     fast = blade_opt.optimize_generation(model, call, backend="fused", precision="fp16")
     check(fast, model, **call)
-    assert_logits_agree(fast, model, 2e-2, **call, max_length=8)
+    assert logits_error(fast, model, **call, max_length=8) < 2e-2
     assert fast.spec.cache_dtype == "float16"
     assert "blade_opt::attend_cache" in engine_ops(fast)

@@ -9,9 +9,9 @@ from transformers import GenerationConfig
 from tests.generation.support import (
     BEAM_OPTIONS,
     OPTIONS,
-    assert_logits_agree,
     calls,
     check,
+    logits_error,
     prompts,
 )
 from tests.support import report
@@ -58,7 +58,7 @@ def test_sampling_draws_the_same_tokens_from_the_same_seed(pair, device, options
 
 @pytest.mark.parametrize("beams", [1, 4])
 def test_logits_at_every_step(pair, device, beams):
-    assert_logits_agree(*pair, 1e-3, **prompts(3, 17, device), num_beams=beams, max_length=36)
+    assert logits_error(*pair, **prompts(3, 17, device), num_beams=beams, max_length=36) < 1e-3
 
 
 def test_forms_of_a_call(bart, device):

@@ -1,10 +1,11 @@
 # mypy: allow-untyped-defs
 """The two attentions of generation/attention.py. One program serves one head of one row."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+from blade_opt.kernels.triton.launch import launch, wait_for_inputs
 
 _BLOCK_ELEMENTS = 8192  # of keys that a program reads at once
 _FEW_PROGRAMS = 512  # up to here latency counts, so each program gets more threads
@@ -24,7 +25,9 @@ def _attend_cache(
     out, query, key, value, cache, positions, ancestry, by_distance,
     query_stride, key_stride, value_stride, layer, entries, width, capacity, farthest, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, head = tl.program_id(0), tl.program_id(1)
     rows = tl.num_programs(0).to(tl.int64)
     lanes = tl.arange(0, LANES)
@@ -59,7 +62,9 @@ def _attend_cache(
 def _attend_prompt(
     out, query, keys, values, mask, query_stride, width, length, scale,
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, head = tl.program_id(0), tl.program_id(1)
     prompt = row // width
     lanes = tl.arange(0, LANES)
@@ -88,21 +93,14 @@ def _by_row(heads: Tensor) -> Tensor:
     return rows if rows.stride(1) == 1 else rows.contiguous()
 
 
-def _launcher(kernel, query: Tensor):
+def _run(kernel, query: Tensor, *args) -> Tensor:
     batch, width, heads, size = query.shape
     lanes = triton.next_power_of_2(size)
     few = batch * width * heads <= _FEW_PROGRAMS
     block = max(16, min(128, _BLOCK_ELEMENTS // lanes)) // (1 if few else 2)
-
-    def launch(*args) -> Tensor:
-        out = query.new_empty(query.shape)
-        with torch.cuda.device_of(query):
-            kernel[batch * width, heads](
-                out, *args, heads, size, lanes, block, num_warps=8 if few else 4
-            )
-        return out
-
-    return launch
+    out, grid = query.new_empty(query.shape), (batch * width, heads)
+    launch(kernel, grid, out, *args, heads, size, lanes, block, num_warps=8 if few else 4)
+    return out
 
 
 def attend_cache(
@@ -118,7 +116,8 @@ def attend_cache(
 ) -> Tensor:
     new = [_by_row(each) for each in (query, key, value)]
     table = None if by_distance is None else by_distance.contiguous()
-    return _launcher(_attend_cache, query)(
+    return _run(
+        _attend_cache, query,
         *new, cache.contiguous(), position.contiguous(), ancestry.contiguous(), table,
         *(each.stride(0) for each in new), layer, cache.shape[1], query.shape[1], len(cache),
         0 if table is None else len(table) - 1, scale,
@@ -129,7 +128,8 @@ def attend_prompt(
     query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
 ) -> Tensor:
     rows = _by_row(query)
-    return _launcher(_attend_prompt, query)(
+    return _run(
+        _attend_prompt, query,
         rows, keys.contiguous(), values.contiguous(), mask.contiguous(),
         rows.stride(0), query.shape[1], mask.shape[1], scale,
     )  # fmt: skip

@@ -10,6 +10,7 @@ from torch import Tensor
 from blade_opt.generation.beams import UNUSED, BeamSearch
 from blade_opt.generation.kernels.shortlist import Shortlist
 from blade_opt.generation.search import Search
+from blade_opt.kernels.triton.launch import launch, wait_for_inputs
 
 _UNUSED = tl.constexpr(UNUSED)
 _TIMES = 128  # of the history, moved at once
@@ -19,7 +20,9 @@ _TIMES = 128  # of the history, moved at once
 def _advance_rows(
     best_scores, best_tokens, is_end, tokens, positions, lengths, opens, history, capacity, pad,
     COUNT: tl.constexpr, PLACES: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, places = tl.program_id(0), tl.arange(0, PLACES)
     scores = tl.load(best_scores + row * COUNT + places, places < COUNT, float("-inf"))
     chosen = tl.load(best_tokens + row * COUNT + tl.minimum(tl.argmax(scores, 0), COUNT - 1))
@@ -54,8 +57,10 @@ def _advance_beams(
     WIDTH: tl.constexpr, BEAMS: tl.constexpr, KEEP: tl.constexpr, SLOTS: tl.constexpr,
     COUNT: tl.constexpr, PLACES: tl.constexpr, TIMES: tl.constexpr,
     STOPS_WHEN_FULL: tl.constexpr, HOPES_FOR_LENGTH: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """One program per prompt. BEAMS, SLOTS and PLACES pad WIDTH, KEEP and COUNT to powers of 2."""
+    wait_for_inputs(OVERLAP)
     prompt = tl.program_id(0)
     beams, slots, places = tl.arange(0, BEAMS), tl.arange(0, SLOTS), tl.arange(0, PLACES)
     first, real = prompt * WIDTH, beams < WIDTH
@@ -140,7 +145,8 @@ class GreedyKernels(Search):
     def advance(self, logits: Tensor) -> None:
         self._best.fill(logits, self)
         count = self._best.scores[0].numel()
-        _advance_rows[(self.tokens.numel(),)](
+        launch(
+            _advance_rows, (self.tokens.numel(),),
             self._best.scores, self._best.tokens, self.is_end, self.tokens, self.position,
             self.lengths, self.open, self.history, len(self.times), self.settings.pad_token or 0,
             count, triton.next_power_of_2(count), num_warps=1,
@@ -160,7 +166,8 @@ class BeamKernels(BeamSearch):
         self._best.fill(logits, self)
         batch, width = self.tokens.shape
         sizes = (width, self.settings.candidates, self._best.scores.numel() // batch)
-        _advance_beams[(batch,)](
+        launch(
+            _advance_beams, (batch,),
             self._best.scores, self._best.tokens, self.is_end, self.limits, self.divisors,
             self.tokens, self.position, self.lengths, self.open, self.history, self.ancestry,
             self.scores, self.results, self.result_scores, len(self.times),

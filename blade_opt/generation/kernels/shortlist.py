@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from blade_opt.generation.search import Search
+from blade_opt.kernels.triton.launch import launch, wait_for_inputs
 
 _CHUNK = 2048
 _TIMES = 128  # of the history, read at once
@@ -19,11 +20,13 @@ _TIMES = 128  # of the history, read at once
 def _survey(
     logits, positions, history, peaks, totals, seen, banned, capacity,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, TIMES: tl.constexpr, NGRAM: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     """Finds each chunk's share of the softmax, and marks tokens that the history speaks against.
 
     A mark is the current length, so those of earlier steps lapse without being cleared.
     """
+    wait_for_inputs(OVERLAP)
     row, chunk = tl.program_id(0), tl.program_id(1)
     first = row.to(tl.int64) * VOCABULARY
     if peaks is not None:
@@ -55,7 +58,9 @@ def _keep_best(
     logits, positions, limits, is_end, peaks, totals, beam_scores, seen, banned,
     best_scores, best_tokens, penalty, forced_first, forced_last,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, KEEP: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    wait_for_inputs(OVERLAP)
     row, chunk, chunks = tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     places = tl.arange(0, CHUNK)
     tokens = chunk * CHUNK + places
@@ -116,12 +121,14 @@ class Shortlist:
     def fill(self, logits: Tensor, search: Search) -> None:
         settings, logits = search.settings, logits.contiguous()
         if any(each is not None for each in (*self._softmax, *self._marks)):
-            _survey[self._grid](
+            launch(
+                _survey, self._grid,
                 logits, search.position, search.history, *self._softmax, *self._marks,
                 len(search.times), search.vocabulary, self._chunk, _TIMES, settings.ngram,
             )  # fmt: skip
         forced = (-1 if t is None else t for t in (settings.forced_first, settings.forced_last))
-        _keep_best[self._grid](
+        launch(
+            _keep_best, self._grid,
             logits, search.position, search.limits, search.is_end, *self._softmax,
             self._beam_scores, *self._marks, self.scores, self.tokens,
             settings.repetition_penalty, *forced, search.vocabulary, self._chunk,

@@ -13,6 +13,7 @@ from blade_opt.compare import EIGHT_BIT_TOLERANCE, Tolerance
 from blade_opt.config import Config
 from blade_opt.ir.nodes import op_name, origin
 from blade_opt.passes.arithmetic import error_floor
+from blade_opt.pipeline.pass_log import PassLog
 from blade_opt.pipeline.progress import Steps
 from blade_opt.plan import Fallback, Reason
 from blade_opt.runtime.dispatch import Dispatcher
@@ -25,10 +26,15 @@ class Context:
     backends: list[Backend]
     steps: Steps
     started: float
+    dry_run: bool = False  # Torch stands in for every engine
+    debugging: bool = False  # worth the memory that the rewritten graphs' own weights take
     module_milliseconds: float = 0.0  # of one eager call, to tell which parts matter
     floor: float = 0.0  # the default tolerance of the coarsest arithmetic met so far
     dispatchers: list[Dispatcher] = field(default_factory=list)
     _names: Counter[str] = field(default_factory=Counter)
+
+    def __post_init__(self) -> None:
+        self.passes = PassLog(self.config.dump_dir)
 
     @property
     def config(self) -> Config:
@@ -40,7 +46,8 @@ class Context:
 
     @property
     def measures(self) -> bool:
-        return self.config.backend == "auto" and not self.config.require_full_compilation
+        forced = self.config.backend != "auto" or self.config.require_full_compilation
+        return not (forced or self.dry_run)
 
     @property
     def seconds_left(self) -> float:

@@ -9,6 +9,7 @@ from blade_opt.ir.nodes import calls_in
 from blade_opt.passes.fusion import fuse
 from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.pass_log import AfterPass
 from blade_opt.pipeline.precision import lower_precision
 
 
@@ -46,15 +47,20 @@ class Forms:
     def _lower(self, precision: str) -> Part:
         if precision not in self._lowered:
             source = self._lower("fp16" if precision == "fp8" else "model")
+            after = self._follow(source)
             self._lowered[precision] = lower_precision(source, precision, self._context)
+            after(f"lower_to_{precision}", self._lowered[precision].graph)
         return self._lowered[precision]
 
     def _fusing(self, backend: Backend, part: Part) -> Part:
         if not backend.wants_fusion:
             return part
         if id(part) not in self._fused:
-            self._fused[id(part)] = replace(part, graph=fuse(part.graph))
+            self._fused[id(part)] = replace(part, graph=fuse(part.graph, self._follow(part)))
         return self._fused[id(part)]
+
+    def _follow(self, part: Part) -> AfterPass:
+        return self._context.passes.follow(self._context.name("form"), part.graph)
 
 
 def _runs_here(precision: str, device: torch.device) -> bool:

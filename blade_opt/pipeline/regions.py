@@ -38,15 +38,19 @@ def capture(subject: Subject, observed: Observed, runner: Runner, context: Conte
     context.steps.show(f"Capturing {subject.name}")
     captured = Captured([], None)
     for group in observed.groups.values():
-        regions = _cover(subject, group, runner, captured)
+        regions = _cover(subject, group, runner, captured, context)
         for region in regions:
+            after = context.passes.follow(context.name("region"), region.graph)
             fold_constants(region.graph, keep=lambda node: context.exclusion(node) is not None)
+            after("fold_constants", region.graph)
             check_and_bound(region, group, subject.function, runner, context)
         captured.regions += regions
     return captured
 
 
-def _cover(subject: Subject, group: Group, runner: Runner, captured: Captured) -> list[Region]:
+def _cover(
+    subject: Subject, group: Group, runner: Runner, captured: Captured, context: Context
+) -> list[Region]:
     whole = hull([corner for extent in group.ranges for corner in (extent.min, extent.max)])
     axes = varying_axes(whole)
     dynamic = {place for axis in axes for place in axis}
@@ -60,7 +64,7 @@ def _cover(subject: Subject, group: Group, runner: Runner, captured: Captured) -
             continue
         traces += 1
         try:
-            region = _trace(subject, call, shapes, dynamic, runner)
+            region = _trace(subject, call, shapes, dynamic, runner, context)
         except CaptureError:
             if real:
                 raise
@@ -114,17 +118,27 @@ def _with_samples(regions: list[Region], group: Group) -> list[Region]:
 
 
 def _trace(
-    subject: Subject, call: Call, shapes: Shapes, dynamic: set[Place], runner: Runner
+    subject: Subject,
+    call: Call,
+    shapes: Shapes,
+    dynamic: set[Place],
+    runner: Runner,
+    context: Context,
 ) -> Region:
     call = call if shapes == call.shapes else call.resized(shapes)
     traced = export(subject, call, dynamic, runner.state.written)
+    after = context.passes.follow(context.name("trace"))
+    after("export", traced.graph)
     if traced.uses_autocast:
         make_casts_explicit(traced.graph)
+        after("make_casts_explicit", traced.graph)
     try:
         functional = functionalize(traced.graph)
     except UnsupportedWriteError as error:
         raise CaptureError(str(error)) from error
+    after("functionalize", functional.graph)
     simplify(functional.graph)
+    after("simplify", functional.graph)
     fakes = value(placeholders(functional.graph))
     layouts = [None if leaf is None else dim_order(f) for leaf, f in zip(call.kind.leaves, fakes)]
     return Region(

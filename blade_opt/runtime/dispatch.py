@@ -15,7 +15,7 @@ from blade_opt.ir.guards import Guard
 from blade_opt.ir.program import compile_graph
 from blade_opt.ir.sizes import Range
 from blade_opt.plan import Fallback
-from blade_opt.runtime.session import Detour, Miss, Session
+from blade_opt.runtime.session import Detour, Miss, OutOfRange, Session
 from blade_opt.runtime.stretch import Stretch
 from blade_opt.shape_infer.watching import storage_key
 from blade_opt.structure import LEAF, Leaf, Structure, flatten, opaque_type, unflatten
@@ -43,7 +43,7 @@ class Variant:
     def __post_init__(self) -> None:
         held = self.graph.find_nodes(op="get_attr")
         self._state = [node.meta["tensor"] for node in held if node.meta.get("state")]
-        self._program = compile_graph(self.graph)
+        self.program = compile_graph(self.graph)
 
     def admits(self, call: Call) -> bool:
         shapes = call.shapes
@@ -58,9 +58,9 @@ class Variant:
             self._check_memory(leaves)
         if self.kind.autocast:
             with torch._C._DisableAutocast():
-                results = self._program(*self.stretches, *leaves)
+                results = self.program(*self.stretches, *leaves)
         else:
-            results = self._program(*self.stretches, *leaves)
+            results = self.program(*self.stretches, *leaves)
         return results[0] if self.output == LEAF else unflatten(self.output, iter(results))
 
     def _check_memory(self, leaves: Sequence[Leaf]) -> None:
@@ -101,6 +101,7 @@ class Dispatcher:
         self.__signature__ = signature
         self._on_gpu = session.device.type == "cuda"
         self._routes: dict[Any, Route] = {}
+        session.dispatchers.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bypass = self.session.bypass
@@ -184,7 +185,7 @@ def _check_ranges(call: Call, ranges: dict[Kind, list[Range]]) -> None:
     if call.kind not in ranges:
         raise Miss(f"no sample had the dtypes, flags and structure of {_describe(call)}")
     if not any(extent.holds(call.shapes) for extent in ranges[call.kind]):
-        raise Miss(f"outside the prepared ranges: {_describe(call)}")
+        raise _out_of_range(call)
 
 
 def _check_tensor_ranges(call: Call, ranges: dict[Kind, list[Range]]) -> None:
@@ -200,7 +201,12 @@ def _check_tensor_ranges(call: Call, ranges: dict[Kind, list[Range]]) -> None:
         for extent in known
     ]
     if extents and not any(extent.holds(of_tensors(call.shapes, call.kind)) for extent in extents):
-        raise Miss(f"outside the prepared ranges: {_describe(call)}")
+        raise _out_of_range(call)
+
+
+def _out_of_range(call: Call) -> OutOfRange:
+    shapes = dict(zip(call.names, map(list, call.shapes)))
+    return OutOfRange(f"outside the prepared ranges: {_describe(call)}", shapes)
 
 
 def _describe(call: Call) -> str:

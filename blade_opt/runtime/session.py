@@ -2,10 +2,12 @@
 
 import logging
 import threading
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import fx
 
 from blade_opt.config import Config
 from blade_opt.errors import UnpreparedCallError
@@ -22,6 +24,22 @@ class Miss(Exception):
 
 class Detour(Miss):
     """A miss that no wider range could have avoided, so `on_miss="raise"` lets it pass."""
+
+
+class OutOfRange(Miss):
+    """A miss that a wider `shapes` option would have avoided."""
+
+    def __init__(self, cause: str, shapes: dict[str, list[int]]) -> None:
+        super().__init__(cause)
+        self.shapes = shapes
+
+
+@dataclass
+class Source:
+    """What an engine was built from, for the debugging commands to run in Torch."""
+
+    graph: fx.Graph
+    stretch: fx.Graph  # the graph that it was cut from, after any lowering and fusion
 
 
 class _Bypass(threading.local):
@@ -42,21 +60,32 @@ class Session:
 
     def __post_init__(self) -> None:
         self.graphs = GraphStore(self.device) if self.device.type == "cuda" else None
+        self.dispatchers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.sources: dict[str, Source] = {}  # by cluster; a loaded module has none
         self._counting = threading.Lock()
 
     def record(self, miss: Miss) -> None:
         """Counts a miss, or refuses the call if the user asked for that."""
         if not self.serving:
             return
-        if self.config.on_miss == "raise" and not isinstance(miss, Detour):
-            raise UnpreparedCallError(f"This call was not prepared, and on_miss is raise: {miss}.")
         with self._counting:
-            if not self.plan.misses:
+            first_outside = isinstance(miss, OutOfRange) and not self.plan.outside
+            if isinstance(miss, OutOfRange):
+                self.plan.count_outside(miss.shapes)
+            if self.config.on_miss == "raise" and not isinstance(miss, Detour):
+                raise UnpreparedCallError(
+                    f"This call was not prepared, and on_miss is raise: {miss}."
+                )
+            if first_outside:
+                _log.warning("A call ran in Torch: %s. report() has the YAML to cover it.", miss)
+            elif not self.plan.misses:
                 _log.warning("A call ran in Torch: %s. report() counts any more.", miss)
             self.plan.count_miss(str(miss))
 
     def start_serving(self) -> None:
         self.plan.reset_counters()
+        chosen = {cluster.name for cluster in self.plan.clusters}
+        self.sources = {name: each for name, each in self.sources.items() if name in chosen}
         self.serving = True
 
     def warm_up(self) -> None:

@@ -1,5 +1,7 @@
 """Rewrites for the backends that run Torch's kernels and ours. ONNX backends do their own."""
 
+from collections.abc import Callable
+
 from torch import fx
 
 from blade_opt.ir.nodes import copy_graph, remove_dead
@@ -16,10 +18,11 @@ PASSES = (
 )
 
 
-def fuse(graph: fx.Graph) -> fx.Graph:
+def fuse(graph: fx.Graph, after: Callable[[str, fx.Graph], None] = lambda *_: None) -> fx.Graph:
     """A new graph. Nodes marked `meta["kept"]` are left as they are."""
     graph = copy_graph(graph)
     for rewrite in PASSES:
         rewrite(graph)
         remove_dead(graph)
+        after(rewrite.__name__, graph)
     return graph

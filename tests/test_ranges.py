@@ -68,7 +68,7 @@ def test_a_batch_of_one_widens_to_more(device, randn):
     fast = optimize(module, randn(1, 3, 4, 4), device, shapes={"input": {"max": [8, 3, 4, 4]}})
     assert len(report(fast)["clusters"]) == 1
     for batch in (1, 5, 8):
-        check(fast, module, randn(batch, 3, 4, 4))
+        check(fast, module, randn(batch, 3, 4, 4), tolerance=5e-3 if device == "cuda" else None)
 
 
 @pytest.mark.parametrize("per_input", [False, True])

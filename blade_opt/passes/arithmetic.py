@@ -1,31 +1,47 @@
 """How exact a graph's arithmetic is, which sets the default tolerance."""
 
+from typing import Any
+
 import torch
 from torch import fx
 
 from blade_opt.compare import EIGHT_BIT_TOLERANCE, TF32_TOLERANCE, Tolerance
-from blade_opt.ir.nodes import aten, calls_in, op_name, packet, tensors_in, value
+from blade_opt.ir.nodes import calls_in, op_name, tensors_in, value
 from blade_opt.shape_infer.watching import TIE_SENSITIVE
 
 _PRODUCTS = {
-    *(aten.linear, aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.einsum),
-    aten.scaled_dot_product_attention,
+    *(
+        "linear",
+        "matmul",
+        "mm",
+        "bmm",
+        "mv",
+        "dot",
+        "addmm",
+        "addmv",
+        "addbmm",
+        "baddbmm",
+        "einsum",
+    ),
+    *("tensordot", "inner", "bilinear", "scaled_dot_product_attention"),
 }
 
 
+def allows_tf32(node: fx.Node) -> bool | None:
+    """Whether Torch's settings allow TF32 in the node; None unless it is an fp32 GPU product."""
+    fakes, name = tensors_in(value(node)), op_name(node).partition("::")[2]
+    if not fakes or not fakes[0].is_cuda or fakes[0].dtype != torch.float32:
+        return None
+    cudnn: Any = torch.backends.cudnn
+    if "conv" in name:
+        return cudnn.conv.fp32_precision == "tf32"
+    if name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        return cudnn.rnn.fp32_precision == "tf32"
+    return torch.backends.cuda.matmul.fp32_precision == "tf32" if name in _PRODUCTS else None
+
+
 def tf32_use(graph: fx.Graph) -> list[bool]:
-    """For each fp32 product on the GPU, whether Torch's settings allow TF32 in it."""
-    allowed = []
-    for node in calls_in(graph):
-        fakes = tensors_in(value(node))
-        if fakes and fakes[0].is_cuda and fakes[0].dtype == torch.float32:
-            if "conv" in op_name(node):
-                allowed.append(torch.backends.cudnn.conv.fp32_precision == "tf32")  # type: ignore[attr-defined]
-            elif op_name(node).removeprefix("aten::") in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
-                allowed.append(torch.backends.cudnn.rnn.fp32_precision == "tf32")  # type: ignore[attr-defined]
-            elif packet(node) in _PRODUCTS:
-                allowed.append(torch.backends.cuda.matmul.fp32_precision == "tf32")
-    return allowed
+    return [allowed for allowed in map(allows_tf32, calls_in(graph)) if allowed is not None]
 
 
 def after_ties(graph: fx.Graph) -> set[fx.Node]:

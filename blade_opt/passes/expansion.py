@@ -38,10 +38,13 @@ def decompose(node: fx.Node) -> fx.Graph | None:
 def expand(node: fx.Node, rewrite: Callable[..., Any]) -> fx.Graph | None:
     """By `rewrite(op, arguments by name)`, unless that returns NotImplemented."""
     given = arguments(node)
-    return _trace(node, given, lambda named: rewrite(node.target, dict(named)))
+    # Before dispatch, so that ops such as `max_pool2d` stay whole.
+    return _trace(node, given, lambda named: rewrite(node.target, dict(named)), pre_dispatch=True)
 
 
-def _trace(node: fx.Node, template: Any, function: Callable[[Any], Any]) -> fx.Graph | None:
+def _trace(
+    node: fx.Node, template: Any, function: Callable[[Any], Any], pre_dispatch: bool = False
+) -> fx.Graph | None:
     sources, declined = node.all_input_nodes, []
 
     def run(*inputs: Any) -> list[Any]:
@@ -54,7 +57,7 @@ def _trace(node: fx.Node, template: Any, function: Callable[[Any], Any]) -> fx.G
         with detect_fake_mode(tensors_in(value([node, *sources]))), enable_python_dispatcher():  # type: ignore[union-attr]
             fakes = value(sources)
             dense = [f.new_empty(f.shape) if isinstance(f, torch.Tensor) else f for f in fakes]
-            traced = make_fx(run)(*dense)
+            traced = make_fx(run, pre_dispatch=pre_dispatch)(*dense)
         for each in traced.graph.find_nodes(op="get_attr"):
             each.meta.update(tensor=getattr(traced, each.target), owned=False)
         parts = functionalize(traced.graph).graph

@@ -14,12 +14,13 @@ import onnxscript
 import torch
 from torch import fx
 from torch.fx.node import map_arg
-from torch.onnx._internal.exporter import _building, _core, _registration, _tensors
+from torch.onnx._internal.exporter import _core, _registration, _tensors
 from torch.onnx._internal.fx.passes.type_promotion import TypePromotionTable
 from torch.utils._pytree import tree_map
 
 from blade_opt.backends.onnx import own_ops  # noqa: F401  (registers its conversions)
 from blade_opt.backends.onnx.dialect import ConversionError, Dialect
+from blade_opt.backends.onnx.exact_products import SplittingRecorder
 from blade_opt.backends.onnx.ops import OWN_CONVERSIONS, onnx_dtype
 from blade_opt.errors import summarize
 from blade_opt.ir.nodes import (
@@ -31,6 +32,7 @@ from blade_opt.ir.nodes import (
     value,
 )
 from blade_opt.ir.sizes import sizes_of
+from blade_opt.passes.arithmetic import allows_tf32
 from blade_opt.passes.expansion import ExpansionError, decompose, expand
 
 _MAX_EXPANSIONS = 6
@@ -46,7 +48,7 @@ class Converter:
         self.op = getattr(onnxscript, f"opset{dialect.opset}")
         self.weights: dict[str, torch.Tensor] = {}
         self.shared: dict[Any, Any] = {}  # results that several ops can use, such as a mask
-        self._recorder = _building.OpRecorder(self.op, {})
+        self._recorder = SplittingRecorder(self.op, {})
         self._weight_values: dict[Any, ir.Value] = {}
 
     def convert(self, graph: fx.Graph) -> ir.Model:
@@ -93,6 +95,8 @@ class Converter:
             values[node] = self.weight(node.meta["tensor"])
         for node in calls_in(graph):
             first = len(self._recorder.nodes)
+            if not within:
+                self._recorder.splits = self.dialect.always_tf32 and allows_tf32(node) is False
             values[node] = made = self._call(node, values, within)
             if isinstance(made, ir.Value) and value(node) is not None:
                 _annotate(made, value(node))

@@ -18,6 +18,7 @@ class Dialect:
     refusals: tuple[Callable[[fx.Node], str | None], ...]
     banned_ops: frozenset[str]
     fused_attention: bool
+    always_tf32: bool = False
 
 
 class ConversionError(Exception):

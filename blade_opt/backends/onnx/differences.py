@@ -11,9 +11,13 @@ import torch
 from torch import fx
 
 from blade_opt.backends.onnx.dialect import Dialect
-from blade_opt.ir.nodes import arguments, aten, is_constant, packet, tensors_in, value
+from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, tensors_in, value
 
 Rewrite = Callable[[Any, dict[str, Any]], Any]
+_ORDERING = families(
+    "topk sort argsort msort scatter_reduce aminmax adaptive_max_pool1d adaptive_max_pool2d "
+    "adaptive_max_pool3d"
+)
 _DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
 
 
@@ -80,6 +84,48 @@ def _masked_assignment(op: Any, given: dict[str, Any]) -> Any:
     return torch.where(mask, filling.to(target.dtype), target)
 
 
+def _reduced_with_nan(op: Any, given: dict[str, Any]) -> Any:
+    """Torch's extreme is NaN, at the first NaN's index, where TensorRT passes over it."""
+    source, family = given["self"], op.overloadpacket
+    if family in (aten.amax, aten.amin):
+        given["dim"] = given["dim"] or list(range(source.dim()))
+    if not source.is_floating_point() or not source.dim():
+        return _call(op, given)
+    if "other" in given:
+        return torch.where(source.isnan() | given["other"].isnan(), torch.nan, _call(op, given))
+    marks, made = source.isnan().to(source.dtype), _call(op, given)
+    dim, keepdim = given.get("dim"), given.get("keepdim", False)
+    spoiled = marks.amax(list(range(source.dim())) if dim is None else dim, keepdim) > 0
+    if family in (aten.argmax, aten.argmin):
+        return torch.where(spoiled, marks.argmax(dim, keepdim), made)
+    if isinstance(made, torch.Tensor):
+        return torch.where(spoiled, torch.nan, made)
+    return (
+        torch.where(spoiled, torch.nan, made[0]),
+        torch.where(spoiled, marks.argmax(dim, keepdim), made[1]),
+    )
+
+
+def _pooled_with_nan(op: Any, given: dict[str, Any]) -> Any:
+    source = given["self"]
+    if not source.is_floating_point():
+        return NotImplemented
+    spoiled = _call(op, {**given, "self": source.isnan().to(source.dtype)}) > 0
+    return torch.where(spoiled, torch.nan, _call(op, given))
+
+
+def _sign_by_comparing(op: Any, given: dict[str, Any]) -> Any:
+    source = given["self"]
+    if not source.is_floating_point():
+        return NotImplemented
+    return (source > 0).to(source.dtype) - (source < 0).to(source.dtype)
+
+
+def _refuse_ordering(node: fx.Node) -> str | None:
+    floats = any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
+    return "it would order a NaN differently" if packet(node) in _ORDERING and floats else None
+
+
 def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
     fakes = tensors_in(value(node))
     if not fakes or fakes[0].is_floating_point() or fakes[0].dtype == torch.bool:
@@ -140,8 +186,15 @@ ONNX_RUNTIME = Dialect(
 TENSORRT = Dialect(
     opset=23,
     dtypes=_COMMON_DTYPES | {torch.bfloat16},
-    rewrites=_COMMON_REWRITES,
-    refusals=_COMMON_REFUSALS,
+    rewrites={
+        **_COMMON_REWRITES,
+        **dict.fromkeys(
+            families("amax amin max min argmax argmin maximum minimum"), _reduced_with_nan
+        ),
+        **dict.fromkeys(families("max_pool1d max_pool2d max_pool3d"), _pooled_with_nan),
+        aten.sign: _sign_by_comparing,
+    },
+    refusals=(*_COMMON_REFUSALS, _refuse_ordering),
     # Each of these makes TensorRT wait for the GPU, which a CUDA graph cannot do.
     banned_ops=frozenset({"NonZero", "Compress", "Loop", "If", "Scan", "DFT", "STFT"}),
     fused_attention=True,

@@ -11,6 +11,7 @@ from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype as onn
 
 from blade_opt.backends.onnx.dialect import ConversionError
 from blade_opt.ir.nodes import arguments, aten, is_constant, packet, value
+from blade_opt.kernels.attention import masked_score
 
 __all__ = ["OWN_CONVERSIONS", "converts", "onnx_dtype"]
 
@@ -137,7 +138,7 @@ def _attention(to: Any, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
         raise ConversionError("attention whose width varies needs a scale")
     scale = 1 / math.sqrt(width) if given["scale"] is None else given["scale"]
     bias, live = (
-        _bias(to, given["attn_mask"], dtype) if given["attn_mask"] is not None else (None,) * 2
+        _bias(to, given["attn_mask"], fakes[0]) if given["attn_mask"] is not None else (None,) * 2
     )
     if to.dialect.fused_attention and _suits_fused_kernel(fakes):
         fused = to.op.Attention(query, key, values, bias, is_causal=given["is_causal"], scale=scale)
@@ -167,11 +168,18 @@ def _repeat_heads(to: Any, given: Any, fakes: list[torch.Tensor]) -> Any:
     return to.op.Gather(given, [head * shared // heads for head in range(heads)], axis=-3)
 
 
-def _bias(to: Any, mask: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+def _bias(to: Any, mask: Any, query: torch.Tensor) -> tuple[Any, Any]:
     """The mask as a term to add, and a factor that zeroes fully masked rows, as Torch does."""
+    dtype, is_bool = query.dtype, mask.dtype == onnx_dtype(torch.bool)
+    width = query.shape[-1] if isinstance(query.shape[-1], int) else 8
+    if (
+        mask not in to.shared
+        and is_bool
+        and (low := masked_score(query.device, dtype, width)) > -math.inf
+    ):
+        to.shared[mask] = (to.op.Where(mask, to.scalar(0, dtype), to.scalar(low, dtype)), None)
     if mask not in to.shared:
         zero, never = to.scalar(0, dtype), to.scalar(-math.inf, dtype)
-        is_bool = mask.dtype == onnx_dtype(torch.bool)
         added = to.op.Where(mask, zero, never) if is_bool else to.cast(mask, dtype)
         dead = to.op.Equal(to.op.ReduceMax(added, [-1]), never)
         live = to.op.Where(dead, zero, to.scalar(1, dtype))

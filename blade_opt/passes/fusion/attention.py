@@ -8,7 +8,7 @@ from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, emit, is_constant, is_random, replace, value
 from blade_opt.ir.sizes import sizes_of
-from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention
+from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention, masked_score
 from blade_opt.passes.fusion.matching import calls_of, stands_for
 
 
@@ -48,8 +48,9 @@ def _is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: objec
 def _bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     dtype, keys = value(node).dtype, value(mask).shape[3]
     if value(mask).dtype == torch.bool:
+        never = masked_score(value(node).device, dtype, int(value(node).shape[3]))
         zeros = emit(graph, node, aten.zeros_like.default, mask, dtype=dtype)
-        bias = emit(graph, node, aten.where.ScalarOther, mask, zeros, -math.inf)
+        bias = emit(graph, node, aten.where.ScalarOther, mask, zeros, never)
     else:
         bias = emit(graph, node, aten.to.dtype, mask, dtype)
     missing = -keys % BIAS_ALIGNMENT if isinstance(keys, int) else _missing(graph, node, mask)

@@ -1,0 +1,183 @@
+"""PyTorch's own operator samples through `optimize`: `python -m benchmarks.operators`.
+
+Each sample is optimized, then called with other values of the same shapes, and with a NaN and an
+infinity among them. Every answer must be Torch's.
+"""
+
+import argparse
+import json
+import random
+import sys
+import traceback
+import warnings
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_flatten, tree_unflatten
+
+import blade_opt
+from blade_opt.compare import Tolerance, compare
+
+BACKENDS = {"cpu": "onnxruntime", "cuda": "tensorrt"}
+DTYPES = (torch.float32, torch.int64, torch.bool)
+# Values that no sample had are not checked by `optimize`, and some ops are ill-conditioned.
+UNSEEN_TOLERANCE = Tolerance(5e-3)
+# Their results are uninitialized memory, or are compiled from CUDA source on each call.
+UNDEFINED = ("empty", "new_empty", "jiterator", "resize_", "as_strided.partial")
+
+
+@dataclass
+class Outcome:
+    name: str
+    samples: int = 0
+    in_engine: list[str] = field(default_factory=list)  # dtypes in which some sample ran whole
+    faults: list[str] = field(default_factory=list)
+
+
+class Applied(nn.Module):
+    """The op with one sample's plain arguments. Its tensors are the module's inputs."""
+
+    def __init__(self, op, sample):
+        super().__init__()
+        leaves, layout = tree_flatten((sample.input, sample.args, sample.kwargs))
+
+        def apply(tensors):
+            filled = [next(tensors) if torch.is_tensor(leaf) else leaf for leaf in leaves]
+            first, args, kwargs = tree_unflatten(filled, layout)
+            return op.op(first, *args, **kwargs)
+
+        self.apply_to = apply
+        self.eval()
+
+    def forward(self, *tensors):
+        return self.apply_to(iter(tensors))
+
+
+def operators():
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+    return [op for op in op_db if not op.full_name.startswith(UNDEFINED)]
+
+
+def tensors_of(sample):
+    leaves = tree_flatten((sample.input, sample.args, sample.kwargs))[0]
+    return tuple(leaf for leaf in leaves if torch.is_tensor(leaf))
+
+
+def variations(op, sample, other):
+    """The sample, other values for it, and rare values."""
+    own, fresh = tensors_of(sample), tensors_of(other)
+    yield "the sample", own
+    if [(t.shape, t.dtype) for t in own] == [(t.shape, t.dtype) for t in fresh]:
+        yield "other values", fresh
+    first = own[0] if own else torch.empty(0)
+    if first.is_floating_point() and first.numel() > 2 and first.layout == torch.strided:
+        for rare in (torch.nan, torch.inf, -torch.inf):
+            spoiled = first.clone(memory_format=torch.contiguous_format)
+            spoiled.view(-1)[1] = rare
+            yield str(rare), (spoiled, *own[1:])
+
+
+def answer(function, tensors):
+    torch.manual_seed(0)
+    try:
+        return function(*(tensor.clone() for tensor in tensors))
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
+        return type(error)
+
+
+def try_sample(op, sample, other, device, outcome, label):
+    module, own = Applied(op, sample), tensors_of(sample)
+    if isinstance(answer(module, own), type) or not own:
+        return
+    outcome.samples += 1
+    fast = blade_opt.optimize(module, own, backend=BACKENDS[device])
+    has_engines = bool(blade_opt.report(fast).to_dict()["clusters"])
+    for index, (what, tensors) in enumerate(variations(op, sample, other)):
+        if index > 1 and not has_engines:  # rare values could only test Torch against itself
+            break
+        expected = answer(module, tensors)
+        if compare(answer(module, tensors), expected, UNSEEN_TOLERANCE).problem:
+            continue  # Torch itself gives no one answer
+        if problem := compare(answer(fast, tensors), expected, UNSEEN_TOLERANCE).problem:
+            outcome.faults.append(f"{label}, {what}: {problem}")
+    report = blade_opt.report(fast).to_dict()
+    if any(cluster["calls"] for cluster in report["clusters"]) and not report["fallbacks"]:
+        outcome.in_engine = sorted({*outcome.in_engine, label.split()[0]})
+
+
+def try_operator(op, device, per_dtype):
+    outcome = Outcome(op.full_name)
+    for dtype in filter(op.supported_dtypes(device).__contains__, DTYPES):
+        drawn = []
+        for seed in (0, 1):
+            torch.manual_seed(seed)
+            drawn.append(list(op.sample_inputs(device, dtype, set_seed=False)))
+        pairs = list(enumerate(zip(*drawn)))
+        count = per_dtype if dtype.is_floating_point else per_dtype // 2
+        for index, pair in random.Random(op.full_name).sample(pairs, min(count, len(pairs))):
+            label = f"{str(dtype).removeprefix('torch.')} sample {index}"
+            try:
+                try_sample(op, *pair, device, outcome, label)
+            except Exception:
+                outcome.faults.append(f"{label} crashed: {traceback.format_exc(limit=-3)}")
+    return outcome
+
+
+def write_table(results: Path, page: Path):
+    """The docs' table, from the lines that runs appended to `results`."""
+    rows = [json.loads(line) for line in results.read_text().splitlines()]
+    lines = [
+        "# Supported operators\n",
+        "Generated by `python -m benchmarks.operators RESULTS --table PAGE` from PyTorch's operator",
+        "samples. An operator is listed under a dtype if a sample of it ran wholly in an engine. All",
+        "others run in Torch. `fused` and `inductor` are not shown, as they take any ATen op.",
+    ]
+    for device in dict.fromkeys(row["device"] for row in rows):
+        own = {row["name"]: row for row in rows if row["device"] == device}
+        groups = {}
+        for name, row in sorted(own.items()):
+            groups.setdefault(", ".join(row["in_engine"]), []).append(f"`{name}`")
+        groups.pop("", None)
+        counts = Counter(samples=sum(row["samples"] for row in own.values()))
+        faults = sum(len(row["faults"]) for row in own.values())
+        lines += [
+            f"\n## {BACKENDS[device]}\n",
+            f"{sum(map(len, groups.values()))} of {len(own)} operators tried ran in an engine. "
+            f"{counts['samples']} samples gave {faults} wrong answers or crashes.\n",
+            "| Dtypes | Operators |\n|---|---|",
+            *(f"| {dtypes} | {', '.join(names)} |" for dtypes, names in sorted(groups.items())),
+        ]
+    page.write_text("\n".join(lines) + "\n")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path, help="a file to append one line per operator to")
+    parser.add_argument("--device", default="cpu", choices=BACKENDS)
+    parser.add_argument("--samples", type=int, default=10**6, help="per operator in float32")
+    parser.add_argument("--part", default="0/1", help="such as 2/8, to share the work")
+    parser.add_argument("--only", nargs="*", help="operators by name")
+    parser.add_argument("--table", type=Path, help="write the docs' table and run nothing")
+    options = parser.parse_args()
+    if options.table:
+        return write_table(options.results, options.table)
+    warnings.simplefilter("ignore")
+    part, parts = map(int, options.part.split("/"))
+    chosen = [op for op in operators() if not options.only or op.full_name in options.only]
+    faults = 0
+    for op in chosen[part::parts]:
+        outcome = try_operator(op, options.device, options.samples)
+        with options.results.open("a") as file:
+            print(json.dumps({"device": options.device, **asdict(outcome)}), file=file)
+        for fault in outcome.faults:
+            faults += 1
+            print(outcome.name, fault, flush=True)
+    return sys.exit(f"{faults} faults" if faults else 0)
+
+
+if __name__ == "__main__":
+    main()

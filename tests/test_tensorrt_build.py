@@ -1,0 +1,73 @@
+"""TensorRT for RTX parses and builds without a GPU, so these use its real parser and builder.
+
+It cannot run an engine here. The same models run on the GPU in the tests marked `gpu`.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+import torchvision
+from torch import nn
+
+from benchmarks import models
+from blade_opt.backends.onnx import convert
+from blade_opt.backends.onnx.differences import TENSORRT
+from blade_opt.backends.onnxruntime import OnnxRuntime
+from blade_opt.backends.tensorrt.builder import Builder, profiles_for
+from blade_opt.backends.tensorrt.library import load_library
+from tests.support import Net, check, left_in_torch, optimize
+from tests.test_known_differences import ON_FLOATS
+
+pytest.importorskip("tensorrt_rtx")
+
+
+@pytest.fixture
+def built(monkeypatch):
+    """TensorRT judges and builds each model; ONNX Runtime then runs that very file."""
+    builder, plans, run_it = Builder(load_library()), [], OnnxRuntime.build_model
+
+    def build_model(self, path, job):
+        plans.append(builder.build(path, profiles_for(job.ranges), allow_tf32=False))
+        return run_it(self, path, job)
+
+    monkeypatch.setattr(OnnxRuntime, "dialect", replace(TENSORRT, always_tf32=True))
+    monkeypatch.setattr(OnnxRuntime, "parse", lambda self, path: builder.parse(path))
+    monkeypatch.setattr(OnnxRuntime, "build_model", build_model)
+    monkeypatch.setattr(convert, "allows_tf32", lambda node: False)
+    monkeypatch.setattr("blade_opt.backends.onnxruntime.with_nan_guard", lambda graph: None)
+    return plans
+
+
+def test_bert_is_one_engine_over_a_range(built):
+    import transformers
+
+    config = transformers.BertConfig(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, intermediate_size=64)
+    module = transformers.BertModel(config).eval()
+    fast = optimize(module, [models.tokens(1, 8, "cpu"), models.tokens(3, 20, "cpu")])
+    check(fast, module, **models.tokens(2, 11, "cpu").kwargs)
+    assert len(built) == 1 and built[0].nbytes and not left_in_torch(fast)
+
+
+def test_resnet_is_one_engine(built):
+    module = torchvision.models.ResNet(torchvision.models.resnet.BasicBlock, [1] * 4, 10).eval()
+    fast = optimize(module, torch.randn(1, 3, 32, 32))
+    check(fast, module, torch.randn(1, 3, 32, 32))
+    assert len(built) == 1 and not left_in_torch(fast)
+
+
+@pytest.mark.parametrize("name", ["amax", "amin", "max", "argmax", "max_pool", "maximum", "sign"])
+def test_rewrites_that_keep_a_nan(name, built):
+    module, x = Net(lambda m, x: ON_FLOATS[name](x)), torch.randn(4, 8)
+    fast = optimize(module, x)
+    x[1, 2] = torch.nan
+    check(fast, module, x)
+    assert len(built) == 1 and not left_in_torch(fast)
+
+
+def test_the_parser_says_what_it_cannot_take(built):
+    boxes = torch.tensor([[0.0, 0, 0, 4, 4]])
+    module = Net(lambda m, x: torchvision.ops.roi_align(nn.functional.relu(x), boxes, 2))
+    fast = optimize(module, torch.randn(1, 2, 8, 8))
+    check(fast, module, torch.randn(1, 2, 8, 8))
+    assert left_in_torch(fast) == {"torchvision::roi_align": "unsupported"}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from blade_opt.errors import BladeError
+from blade_opt.generation.norm import ClampingLayer, ClampingNorm
 
 
 class Family(ABC):
@@ -32,6 +33,10 @@ class Family(ABC):
     def prepare_step(self, position: Callable[[], Tensor]) -> Tensor | None:
         """Makes the decoder run at `position()`. Returns any bias, as [distance, heads]."""
 
+    def cut_kernels(self) -> bool:
+        """Swaps layers for ones with fewer GPU kernels. True if these do the fp16 clamping."""
+        return False
+
     def prepare_prefix(self) -> None:  # noqa: B027
         """Makes the decoder safe to convert for whole prefixes."""
 
@@ -54,6 +59,15 @@ class _T5(Family):
         bias = attention.compute_bias(1, farthest + 1, past_seen_tokens=farthest)
         attention.has_relative_attention_bias = False
         return bias[0, :, 0].flip(1).T.contiguous()
+
+    def cut_kernels(self) -> bool:
+        decoder = self.model.decoder
+        decoder.final_layer_norm = ClampingNorm(decoder.final_layer_norm)
+        for block in decoder.block:
+            if self.model.config.dense_act_fn == "gelu_new":  # the same formula, written out
+                block.layer[-1].DenseReluDense.act = nn.GELU(approximate="tanh")
+            block.layer = nn.ModuleList(map(ClampingLayer, block.layer))
+        return True
 
     def prepare_prefix(self) -> None:
         _tabulate_buckets(self.model.decoder.block[0].layer[0].SelfAttention)

@@ -1,117 +1,18 @@
 """What `optimize_generation` returns."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NoReturn
-
-import torch
-from torch import Tensor
 
 from blade_opt.calls import autocast_state
 from blade_opt.config import Config
-from blade_opt.errors import BladeError, summarize
-from blade_opt.generation.decoding import Decoding, Job, Regions
-from blade_opt.generation.prompts import checked_prompts
-from blade_opt.generation.replaying import ReplayedDecoding
-from blade_opt.generation.settings import Settings, merge, resolve
+from blade_opt.errors import BladeError
+from blade_opt.generation.decoding import Regions
+from blade_opt.generation.request import Request
+from blade_opt.generation.session import GenerationSession
+from blade_opt.generation.settings import Settings, resolve
 from blade_opt.generation.spec import Spec
 from blade_opt.plan import Plan, TensorRange
 from blade_opt.runtime.module import SESSION_ATTRIBUTE, session_of
-from blade_opt.runtime.session import Miss, Session
-
-_MAX_KEPT = 32  # sets of buffers, each with its two CUDA graphs
-_MAX_KEPT_SHARE = 0.25  # of the GPU's memory
-
-
-@dataclass
-class Request:
-    ids: Tensor
-    mask: Tensor
-    options: dict[str, Any]
-    streamer: Any
-
-    @classmethod
-    def of(cls, spec: Spec, inputs: Any = None, generation_config: Any = None, **given: Any) -> Any:
-        """Raises BladeError for a bad prompt, and Miss if the prompt is not given as ids."""
-        ids = given.pop("input_ids", None)
-        if inputs is not None and ids is not None:
-            raise BladeError("generate takes the prompt as inputs or as input_ids, not as both.")
-        ids = inputs if ids is None else ids
-        if ids is None:
-            for name in ("inputs_embeds", "encoder_outputs"):
-                if given.get(name) is not None:
-                    raise Miss(f"generate was given {name}")
-            raise BladeError("The prompt is empty: generate needs input_ids.")
-        ids, mask = checked_prompts(ids, given.pop("attention_mask", None), spec)
-        streamer = given.pop("streamer", None)
-        return cls(ids, mask, merge(spec.defaults, generation_config, given), streamer)
-
-
-@dataclass(eq=False)
-class _Session(Session):
-    spec: Any = None
-    regions: Any = None
-    hot: list[dict[str, Any]] = field(default_factory=list)
-    kept: dict[Job, ReplayedDecoding] = field(default_factory=dict)  # the latest used comes last
-    capturable: bool = True
-
-    def warm_up(self) -> None:
-        if self.graphs is None:
-            return
-        with self.graphs.warming():
-            for each in self.hot:
-                settings = resolve(each["options"], self.spec.vocabulary, self.spec.positions)
-                ids = torch.zeros(each["shape"], dtype=torch.long, device=self.device)
-                with self.decoding(ids, ids == 0, settings):
-                    pass
-
-    @contextmanager
-    def decoding(self, ids: Tensor, mask: Tensor, settings: Settings) -> Iterator[Decoding]:
-        """Buffers that hold the prompts, for the caller alone."""
-        job = Job.of(settings, len(ids), ids.shape[1], self.spec, rounded=self.graphs is not None)
-        with torch.inference_mode(False), torch.no_grad():
-            if self.graphs is None or not self.regions.kernels:
-                fresh = Decoding(job, self.regions, self.spec, self.device)
-                fresh.load(ids, mask, settings)
-                yield fresh
-                return
-            with self.graphs.lock, torch.cuda.device(self.device):
-                self.graphs.join()
-                try:
-                    decoding = self.kept.pop(job, None) or self._allocate(job)
-                    decoding.load(ids, mask, settings)
-                    self._capture(decoding)
-                    yield decoding
-                    self.kept[job] = decoding
-                finally:
-                    self.graphs.leave()
-
-    def _allocate(self, job: Job) -> ReplayedDecoding:
-        budget = _MAX_KEPT_SHARE * torch.cuda.get_device_properties(self.device).total_memory
-        while len(self.kept) >= _MAX_KEPT or sum(d.nbytes for d in self.kept.values()) > budget:
-            torch.cuda.synchronize(self.device)  # they may have last run on another stream
-            del self.kept[next(iter(self.kept))]
-        return ReplayedDecoding(job, self.regions, self.spec, self.device)
-
-    def _capture(self, decoding: ReplayedDecoding) -> None:
-        assert self.graphs is not None
-        allowed = self.graphs.may_capture(repeated=True)
-        if decoding.captured or not decoding.cached or not self.capturable:
-            return
-        if not allowed:
-            self.plan.note(
-                "A call ran without CUDA graphs, which cannot be captured while other threads "
-                "work. Pass such a call to blade_opt.warmup first."
-            )
-            return
-        try:
-            decoding.capture(self.graphs)
-        except Miss:
-            pass  # the call itself misses next, and is counted there
-        except RuntimeError as error:
-            self.capturable = False
-            self.plan.note(f"The loop runs without its CUDA graph: {summarize(error)}")
+from blade_opt.runtime.session import Miss
 
 
 class Generator:
@@ -135,8 +36,9 @@ class Generator:
         )
         config = Config(on_miss=step.config.on_miss)
         plan = _joint_plan(modules, self.spec, state["hot"])
-        self._session = _Session(config, self.device, plan, spec=self.spec, regions=regions)
-        self._session.hot = state["hot"]
+        self._session = GenerationSession(
+            config, self.device, plan, spec=self.spec, regions=regions, hot=state["hot"]
+        )
         self._session.start_serving()
         vars(self)[SESSION_ATTRIBUTE] = self._session
 

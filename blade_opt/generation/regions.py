@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 
 from blade_opt.generation import attention
 from blade_opt.generation.families import view_of
+from blade_opt.generation.norm import FP16_LIMIT
 from blade_opt.generation.spec import Spec
 
 _INTERFACE = "blade_opt"
@@ -55,7 +56,13 @@ class _AlwaysClamp(TorchFunctionMode):
     only for values within 1000 of the largest that fp16 holds.
     """
 
+    def __init__(self, norms_clamp: bool = False) -> None:
+        super().__init__()
+        self._norms_clamp = norms_clamp
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if self._norms_clamp and func is torch.clamp and (kwargs or {}).get("max") == FP16_LIMIT:
+            return args[0]
         if func in (torch.isinf, torch.isfinite):
             return _SKIPPED_SEARCH
         if args and args[0] is _SKIPPED_SEARCH:
@@ -93,13 +100,14 @@ class Encoder(_Region):
 
 class _Decoder(_Region):
     model: Any
+    norms_clamp = False
 
     def decode(self, tokens: Tensor, frame: _Frame) -> Tensor:
         weight = self.model.get_input_embeddings().weight
         stand_in = weight[:1].expand(tokens.shape[0], 1, -1)
         entered = _frame.set(frame)
         try:
-            with _AlwaysClamp():
+            with _AlwaysClamp(self.norms_clamp):
                 return self.model(
                     decoder_input_ids=tokens, encoder_outputs=(stand_in,), use_cache=False
                 )[0]
@@ -117,6 +125,7 @@ class Step(_Decoder):
         family = view_of(model, _INTERFACE)
         self.register_buffer("by_distance", family.prepare_step(lambda: _frame.get().position))
         self.model, self.spec, self.kernels = family.model, spec, kernels
+        self.norms_clamp = kernels and family.cut_kernels()
 
     def forward(
         self,

@@ -10,7 +10,7 @@ from torch import Tensor
 from blade_opt.config import Config
 from blade_opt.errors import BladeError, ConfigError, SampleError, suggest
 from blade_opt.generation.decoding import SHORTEST, Decoding, Job, Regions
-from blade_opt.generation.generator import Request
+from blade_opt.generation.request import Request
 from blade_opt.generation.settings import Settings, resolve, supported_part
 from blade_opt.generation.spec import Spec
 from blade_opt.runtime.session import Miss

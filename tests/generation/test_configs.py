@@ -20,13 +20,14 @@ def test_snapshot_with_own_generation_config_and_no_cache(device):
         backend=BACKENDS[device],
         shapes={"input_ids": {"max": [1, 12]}},
         on_miss="raise",
+        torch_executed_modules=["lm_head"],
     )
     assert model.config._attn_implementation == original.config._attn_implementation
     model.lm_head.weight.data.zero_()
     model.generation_config.min_length = 0
     assert check(fast, original, **prompts(1, 12, device)).shape[1] > 9
     check(fast, original, "prefix", **prompts(1, 12, device), use_cache=False)
-    assert left_in_torch(fast) == {}
+    assert left_in_torch(fast) == {"aten::linear": "excluded_module"}
     with pytest.raises(blade_opt.UnpreparedCallError, match="input length 13"):
         fast.generate(**prompts(1, 13, device))
 

@@ -3,12 +3,14 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from blade_opt.generation import attention
 from blade_opt.generation.beams import BeamSearch
+from blade_opt.generation.norm import ClampingNorm
 from blade_opt.generation.search import Search
 from blade_opt.generation.settings import resolve
 
@@ -47,6 +49,20 @@ def test_attention(position, biased):
     expected = attention.attend(query, keys, values, attention.blocked(mask)[:, None, None], 0.5)
     actual = attention.attend_prompt_op(query, keys, values, mask, 0.5)
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+
+
+@runs_kernels
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+def test_norm(dtype):
+    torch.manual_seed(0)
+    hidden, weight = (torch.randn(s, device=DEVICE, dtype=dtype) for s in ((3, 1, 12), (12,)))
+    hidden[0, 0, 0] = 65000
+    clamped = hidden.clamp(max=64504) if dtype == torch.float16 else hidden.clone()
+    expected = torch.rms_norm(clamped.float(), (12,), weight.float(), 1e-6).to(dtype)
+    norm = ClampingNorm(SimpleNamespace(weight=weight, variance_epsilon=1e-6))
+    hidden, normed = norm.both(hidden)
+    torch.testing.assert_close(normed, expected, atol=2e-3, rtol=2e-3)
+    assert torch.equal(hidden, clamped)
 
 
 @runs_kernels

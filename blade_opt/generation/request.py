@@ -1,16 +1,46 @@
-"""Checking a call's prompts before a bad id can reach a kernel."""
+"""The arguments of one `generate` call, checked before a bad id can reach a kernel."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from blade_opt.errors import BladeError
+from blade_opt.generation.settings import merge
 from blade_opt.generation.spec import Spec
+from blade_opt.runtime.session import Miss
 
 
-def checked_prompts(ids: Any, mask: Any, spec: Spec) -> tuple[torch.Tensor, torch.Tensor]:
+@dataclass
+class Request:
+    ids: Tensor
+    mask: Tensor
+    options: dict[str, Any]
+    streamer: Any
+
+    @classmethod
+    def of(
+        cls, spec: Spec, inputs: Any = None, generation_config: Any = None, **given: Any
+    ) -> "Request":
+        """Raises BladeError for a bad prompt, and Miss if the prompt is not given as ids."""
+        ids = given.pop("input_ids", None)
+        if inputs is not None and ids is not None:
+            raise BladeError("generate takes the prompt as inputs or as input_ids, not as both.")
+        ids = inputs if ids is None else ids
+        if ids is None:
+            for name in ("inputs_embeds", "encoder_outputs"):
+                if given.get(name) is not None:
+                    raise Miss(f"generate was given {name}")
+            raise BladeError("The prompt is empty: generate needs input_ids.")
+        ids, mask = _checked_prompts(ids, given.pop("attention_mask", None), spec)
+        streamer = given.pop("streamer", None)
+        return cls(ids, mask, merge(spec.defaults, generation_config, given), streamer)
+
+
+def _checked_prompts(ids: Any, mask: Any, spec: Spec) -> tuple[Tensor, Tensor]:
     """The ids, and their mask as booleans."""
-    if not isinstance(ids, torch.Tensor) or ids.dim() != 2:
+    if not isinstance(ids, Tensor) or ids.dim() != 2:
         raise BladeError(
             f"input_ids must be a tensor of shape [batch, length], not {_describe(ids)}. "
             'Call the tokenizer with return_tensors="pt".'
@@ -26,7 +56,7 @@ def checked_prompts(ids: Any, mask: Any, spec: Spec) -> tuple[torch.Tensor, torc
         )
     if mask is None:
         mask = torch.ones_like(ids, dtype=torch.bool)
-    if not isinstance(mask, torch.Tensor) or mask.shape != ids.shape:
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
         raise BladeError(
             f"attention_mask must have the shape of input_ids, {list(ids.shape)}, "
             f"not {_describe(mask)}."
@@ -44,6 +74,6 @@ def checked_prompts(ids: Any, mask: Any, spec: Spec) -> tuple[torch.Tensor, torc
 
 
 def _describe(value: Any) -> str:
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, Tensor):
         return f"one of shape {list(value.shape)}"
     return f"a {type(value).__name__}"

@@ -61,7 +61,7 @@ def _copy_returned_constants(graph: fx.Graph) -> None:
     for node in graph.find_nodes(op="call_function", target=laid_out):
         source = node.args[0]
         while source.op == "call_function" and may_alias(source):
-            source = source.args[0]
+            source = source.all_input_nodes[0]
         if is_constant(source):
             with graph.inserting_before(node):
                 copy = emit(graph, node, aten.clone.default, node.args[0])

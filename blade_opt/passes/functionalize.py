@@ -25,7 +25,6 @@ from blade_opt.ir.nodes import (
     op_name,
     packet,
     results,
-    tensors_in,
     value,
 )
 from blade_opt.shape_infer.watching import storage_key
@@ -59,6 +58,11 @@ def _written_arguments(node: fx.Node) -> list[str]:
     given = arguments(node)
     declared = node.target._schema.arguments
     return [each.name for each in declared if each.is_write and given[each.name] is not None]
+
+
+def _steps(view: fx.Node) -> list[fx.Node]:
+    """The calls that make a view: one, or an op such as `split` and the pick from its results."""
+    return [view.args[0], view] if view.target is operator.getitem else [view]  # type: ignore[list-item]
 
 
 class _Functionalizer:
@@ -113,11 +117,11 @@ class _Functionalizer:
                 self.storages.setdefault(storage_key(node.meta["tensor"]), []).append(node)
 
     def _viewed_by(self, node: fx.Node) -> fx.Node | None:
-        keys = set(map(storage_key, tensors_in(value(node))))
-        for given in node.all_input_nodes:
-            if keys.intersection(map(storage_key, tensors_in(value(given)))):
-                picks_a_result = node.target is operator.getitem and given not in self.parent
-                return None if picks_a_result else self._resolve(given)
+        if isinstance(value(node), torch.Tensor):
+            for given in _steps(node)[0].all_input_nodes:
+                fake = value(given)
+                if isinstance(fake, torch.Tensor) and storage_key(fake) == storage_key(value(node)):
+                    return self._resolve(given)
         return None
 
     def _copy(self, node: fx.Node) -> fx.Node:
@@ -128,8 +132,20 @@ class _Functionalizer:
     def _read(self, node: fx.Node) -> fx.Node:
         """What the node holds now."""
         node = self._resolve(node)
-        seen, current = self.latest[node]
-        return current if seen == self.version.get(self.root[node], 0) else self._copy(node)
+        version = self.version.get(self.root[node], 0)
+        if self.latest[node][0] != version:
+            self.latest[node] = (version, self._view_again(node, self._read(self.parent[node]))[-1])
+        return self.latest[node][1]
+
+    def _view_again(self, view: fx.Node, base: fx.Node) -> list[fx.Node]:
+        """Takes the same view of `base`. Returns the new nodes."""
+        made = {self.parent[view]: base}
+        for step in _steps(view):
+            args, kwargs = map_arg(
+                (step.args, step.kwargs), lambda n: made.get(self._resolve(n)) or self._read(n)
+            )
+            made[step] = self._emit(step, step.target, *args, **kwargs)
+        return list(made.values())[1:]
 
     def _write(self, node: fx.Node, written: list[str]) -> None:
         given = arguments(node)
@@ -193,13 +209,12 @@ class _Functionalizer:
 
     def _may_reach_input(self, node: fx.Node) -> bool:
         while node in self.parent or (node.op == "call_function" and may_alias(node)):
-            node = self.parent.get(node) or self._resolve(node.args[0])
+            node = self.parent.get(node) or self._resolve(node.all_input_nodes[0])
         return node.op == "placeholder"
 
     def _scatter(self, write: fx.Node, view: fx.Node, new: fx.Node) -> tuple[fx.Node, fx.Node]:
         """The tensor that `view` was taken from, and its value once the view holds `new`."""
-        steps = [self.parent[view], view] if view.target is operator.getitem else [view]
-        parent = self.parent[steps[0]]
+        parent = self.parent[view]
         if value(parent).dtype != value(view).dtype:
             raise UnsupportedWriteError("it writes through a view of another dtype")
         old, rest = self._read(parent), map_arg(view.args[1:], self._read)
@@ -216,9 +231,7 @@ class _Functionalizer:
         count = self._emit(write, aten.sym_size.int, flat, 0)
         where = self._emit(write, aten.arange.default, count, device=value(old).device)
         where = self._emit(write, aten.reshape_as.default, where, old)
-        for step in steps:
-            args, kwargs = map_arg((step.args[1:], step.kwargs), self._read)
-            where = self._emit(write, step.target, where, *args, **kwargs)
+        where = self._view_again(view, where)[-1]
         flat = self._emit(write, aten.index_put.default, flat, [where], new)
         return parent, self._emit(write, aten.reshape_as.default, flat, old)
 
@@ -235,27 +248,9 @@ class _Functionalizer:
         if node is root and self._is_external(root):
             return self.initial[root]
         if node is not root and (self._is_external(root) or roots.count(root) > 1):
-            parent = self.parent[node]
-            result = self.graph.node_copy(
-                node,
-                lambda given: (
-                    self._view_of(parent, roots, finished)
-                    if self._resolve(given) is parent
-                    else self._read(given)
-                ),
-            )
+            made = self._view_again(node, self._output(self.parent[node], roots, finished))
         else:
-            result = emit_layout(self.graph, node, self._read(node))
-        result.meta.update(plumbing=True, epilogue=True)
-        return finished.setdefault(node, result)
-
-    def _view_of(
-        self, parent: fx.Node, roots: list[fx.Node], finished: dict[fx.Node, fx.Node]
-    ) -> fx.Node:
-        if isinstance(value(parent), torch.Tensor):
-            return self._output(parent, roots, finished)
-        source = self._output(self.parent[parent], roots, finished)  # a split or unbind
-        rest = map_arg(parent.args[1:], self._read)
-        parts = self._emit(parent, parent.target, source, *rest, **parent.kwargs)
-        parts.meta.update(plumbing=True, epilogue=True)
-        return parts
+            made = [emit_layout(self.graph, node, self._read(node))]
+        for each in made:
+            each.meta.update(plumbing=True, epilogue=True)
+        return finished.setdefault(node, made[-1])

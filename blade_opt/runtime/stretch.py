@@ -119,6 +119,11 @@ class Stretch:
             pairs = zip(shapes, self.dtypes)
             self.capture([torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in pairs])
 
+    def stop_replaying(self) -> None:
+        """Launches every op from now on, so that tools can see them."""
+        self._capturable = False
+        self._replays.clear()
+
     @property
     def layouts(self) -> list[Layout]:
         return list(dict.fromkeys(self.choices.values()))

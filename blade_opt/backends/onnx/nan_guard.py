@@ -1,7 +1,7 @@
-"""A guard for ops that skip a NaN where Torch passes it on, such as `max_pool2d` and `argmax`.
+"""A guard for ops that may treat NaN or infinity unlike Torch, such as `max_pool2d` and `argmax`.
 
 Rewriting those ops would slow every call. Instead the engine also returns a sum over each place
-where a NaN or an infinity could start on its way to one; if that is not finite, Torch runs.
+where such a value could start on its way to one; if that sum is not finite, Torch runs.
 """
 
 import operator
@@ -15,28 +15,39 @@ from blade_opt.ir.nodes import (
     copy_graph,
     emit,
     families,
+    is_computing,
     may_alias,
     packet,
     results,
     value,
 )
+from blade_opt.kernels.recurrent import recurrent
 
-SKIP_NAN = families(
-    "amax amin aminmax max min argmax argmin maximum minimum fmax fmin topk sort argsort msort "
-    "max_pool1d max_pool2d max_pool3d max_pool1d_with_indices max_pool2d_with_indices "
-    "max_pool3d_with_indices adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d "
-    "relu relu6 hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish threshold "
-    "scatter_reduce sign sgn"
+_LINEAR_AND_SMOOTH = families(
+    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
+    "linear matmul mm bmm addmm einsum batch_norm layer_norm rms_norm add sub rsub mul neg abs "
+    "sum mean cumsum cat stack clone copy to pad constant_pad_nd embedding index index_put "
+    "index_select gather repeat roll flip tril triu where masked_fill sigmoid tanh gelu silu "
+    "leaky_relu sin cos erf avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d "
+    "adaptive_avg_pool2d upsample_nearest2d slice_scatter select_scatter"
+)
+# These treat NaN and infinity as Torch does. Every other op is guarded.
+_FAITHFUL = _LINEAR_AND_SMOOTH | families(
+    "div exp log sqrt rsqrt pow square reciprocal softmax log_softmax scaled_dot_product_attention "
+    "eq ne lt le gt ge isnan isinf isfinite zeros_like ones_like full_like new_zeros new_ones "
+    "new_full fill"
 )
 # Given finite values of ordinary size, these give finite values.
-_KEEP_FINITE = SKIP_NAN | families(
-    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
-    "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm group_norm rms_norm "
-    "add sub rsub mul neg abs sum mean cat stack clone copy to pad constant_pad_nd embedding index "
-    "index_select gather repeat roll flip where masked_fill sigmoid tanh gelu silu leaky_relu sin "
-    "cos avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d adaptive_avg_pool2d "
-    "upsample_nearest2d upsample_bilinear2d slice_scatter select_scatter"
+_KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
+    "amax amin max min maximum minimum topk sort max_pool1d max_pool2d max_pool3d relu relu6 "
+    "hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish group_norm upsample_bilinear2d"
 )
+
+
+def _needs_guard(node: fx.Node) -> bool:
+    if not is_computing(node) or node.target is recurrent:
+        return False
+    return packet(node) not in _FAITHFUL or bool(node.kwargs.get("rounding_mode"))
 
 
 def _keeps_finite(node: fx.Node) -> bool:
@@ -54,7 +65,7 @@ def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
     graph = copy_graph(graph)
     upstream: set[fx.Node] = set()
     for node in reversed(list(calls_in(graph))):
-        if packet(node) in SKIP_NAN or (node in upstream and _keeps_finite(node)):
+        if _needs_guard(node) or (node in upstream and _keeps_finite(node)):
             upstream.update(node.all_input_nodes)
     watched = [node for node in graph.nodes if node in upstream and _may_start_one(node)]
     if not watched:

@@ -89,10 +89,28 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
                 constant.node().moveBefore(node)
                 output.replaceAllUsesWith(constant)
             node.destroy()
+        elif node.kind() == "prim::Uninitialized":  # never read, but Python could not be given it
+            frozen.graph.setInsertPoint(node)
+            if (blank := _blank(frozen.graph, node.output().type())) is not None:
+                node.output().replaceAllUsesWith(blank)
+            frozen.graph.setInsertPoint(frozen.graph.return_node())
     torch._C._jit_pass_constant_propagation_immutable_types(frozen.graph)
     torch._C._jit_pass_constant_pooling(frozen.graph)
     torch._C._jit_pass_dce(frozen.graph)
     return frozen
+
+
+def _blank(graph: Any, kind: Any) -> Any:
+    """Some value of this type, or None if the type is a class."""
+    constants = {"IntType": 0, "FloatType": 0.0, "BoolType": False, "StringType": ""}
+    constants.update(NumberType=0, OptionalType=None, TensorType=torch.empty(0))
+    if kind.kind() in constants:
+        return graph.insertConstant(constants[kind.kind()])
+    if kind.kind() not in ("ListType", "DictType", "TupleType"):
+        return None
+    parts = [_blank(graph, each) for each in kind.elements()] if kind.kind() == "TupleType" else []
+    maker = f"prim::{kind.kind().removesuffix('Type')}Construct"
+    return None if any(part is None for part in parts) else _add(graph, maker, parts, kind).output()
 
 
 def _call_sites(root: ScriptModule) -> dict[str, str]:

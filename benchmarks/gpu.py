@@ -11,9 +11,9 @@ import random
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from threading import BrokenBarrierError
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from threading import BrokenBarrierError
 
 import torch
 

@@ -25,8 +25,12 @@ SENTENCES = [
 def photos(first: int, count: int, height: int, width: int) -> torch.Tensor:
     """A batch with values from 0 to 1."""
     names = [_PHOTOS[index % len(_PHOTOS)] for index in range(first, first + count)]
-    images = [torch.from_numpy(getattr(data, name)()).permute(2, 0, 1)[None] / 255 for name in names]
-    resized = [F.interpolate(image, (height, width), mode="bilinear", antialias=True) for image in images]
+    images = [
+        torch.from_numpy(getattr(data, name)()).permute(2, 0, 1)[None] / 255 for name in names
+    ]
+    resized = [
+        F.interpolate(image, (height, width), mode="bilinear", antialias=True) for image in images
+    ]
     return torch.cat(resized).contiguous()
 
 

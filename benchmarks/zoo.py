@@ -72,7 +72,9 @@ def tagger(pretrained):
 
 def from_hub(kind, name, pretrained, **config):
     model = getattr(transformers, kind)
-    return (model.from_pretrained(name) if pretrained else model(model.config_class(**config))).eval()
+    return (
+        model.from_pretrained(name) if pretrained else model(model.config_class(**config))
+    ).eval()
 
 
 def text_model(kind, name, pretrained):
@@ -93,7 +95,11 @@ def vit(pretrained):
 
 
 def detr(pretrained):
-    backbone = {} if pretrained else {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
+    backbone = (
+        {}
+        if pretrained
+        else {"backbone_config": transformers.ResNetConfig(out_features=["stage4"])}
+    )
     module = from_hub("DetrForObjectDetection", "facebook/detr-resnet-50", pretrained, **backbone)
     shapes = [(0, 1, 256, 256), (1, 2, 384, 416), (3, 1, 300, 400)]
     calls = [Sample(normalized(photos(*shape))) for shape in shapes]
@@ -106,7 +112,9 @@ def whisper(pretrained):
     def call(batch, length, pitch):
         seconds = torch.arange(48000) / 16000
         sound = [torch.sin(pitch * (1 + row) * seconds**2).numpy() for row in range(batch)]
-        features = transformers.WhisperFeatureExtractor()(sound, sampling_rate=16000, return_tensors="pt")
+        features = transformers.WhisperFeatureExtractor()(
+            sound, sampling_rate=16000, return_tensors="pt"
+        )
         return Sample(**features, decoder_input_ids=torch.randint(20000, (batch, length)))
 
     return module, [call(1, 2, 900), call(3, 20, 500)], [call(2, 9, 700)]
@@ -153,8 +161,13 @@ def _recurrent_flops(kind, source, state, weights, *rest, **more):
 
 def flops_in_torch(function, call):
     """Fused library ops hide their FLOPs from the counter, so they are switched off."""
-    counter = FlopCounterMode(display=False, custom_mapping={torch.ops.blade_opt.recurrent: _recurrent_flops})
-    libraries = torch.backends.mkldnn.flags(enabled=False), torch.backends.cudnn.flags(enabled=False)
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.blade_opt.recurrent: _recurrent_flops}
+    )
+    libraries = (
+        torch.backends.mkldnn.flags(enabled=False),
+        torch.backends.cudnn.flags(enabled=False),
+    )
     with counter, sdpa_kernel(SDPBackend.MATH), libraries[0], libraries[1]:
         function(*call.args, **call.kwargs)
     return counter.get_total_flops()
@@ -174,7 +187,11 @@ def try_model(name, device, pretrained):
     for call in unseen:
         actual, expected = (each(*call.args, **call.kwargs) for each in (fast, module))
         is_detector = name.split(",")[0] in DETECTORS
-        found = detection_error(actual, expected) if is_detector else (compare(actual, expected).error, 0)
+        found = (
+            detection_error(actual, expected)
+            if is_detector
+            else (compare(actual, expected).error, 0)
+        )
         error, unmatched = max(error, found[0]), max(unmatched, found[1])
     report = blade_opt.report(fast)
     for stretch in session_of(fast).stretches:  # a replay would hide Torch's ops from the counter
@@ -183,7 +200,9 @@ def try_model(name, device, pretrained):
     good = error <= 1e-4 and unmatched <= MOST_UNMATCHED and share >= LEAST_SHARE
     engines = len(report.to_dict()["clusters"])
     swapped = f", {unmatched:.0%} of boxes swapped" if unmatched else ""
-    print(f"| {name} | {error:.0e}{swapped} | {engines} | {share:.1%} | {seconds:.0f} |", flush=True)
+    print(
+        f"| {name} | {error:.0e}{swapped} | {engines} | {share:.1%} | {seconds:.0f} |", flush=True
+    )
     if not good:
         print(report, file=sys.stderr, flush=True)
     return good
@@ -198,7 +217,9 @@ def main():
     warnings.simplefilter("ignore")
     torch.backends.cudnn.allow_tf32 = False  # its noise would reorder a detector's boxes
     print("| Model | Error | Engines | FLOPs in engines | Prepare s |\n|---|---|---|---|---|")
-    failed = [n for n in options.models if not try_model(n, options.device, not options.random_weights)]
+    failed = [
+        n for n in options.models if not try_model(n, options.device, not options.random_weights)
+    ]
     sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)
 
 

@@ -42,7 +42,9 @@ def built(monkeypatch):
 def test_bert_is_one_engine_over_a_range(built):
     import transformers
 
-    config = transformers.BertConfig(hidden_size=64, num_attention_heads=2, num_hidden_layers=1, intermediate_size=64)
+    config = transformers.BertConfig(
+        hidden_size=64, num_attention_heads=2, num_hidden_layers=1, intermediate_size=64
+    )
     module = transformers.BertModel(config).eval()
     fast = optimize(module, [models.tokens(1, 8, "cpu"), models.tokens(3, 20, "cpu")])
     check(fast, module, **models.tokens(2, 11, "cpu").kwargs)

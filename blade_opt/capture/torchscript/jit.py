@@ -97,6 +97,9 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
     torch._C._jit_pass_constant_propagation_immutable_types(frozen.graph)
     torch._C._jit_pass_constant_pooling(frozen.graph)
     torch._C._jit_pass_dce(frozen.graph)
+    for node in list(_walk(frozen.graph)):  # pooling leaves some behind, in the middle of a run
+        if node.kind() == "prim::Constant":
+            node.moveAfter(frozen.graph.param_node())
     return frozen
 
 

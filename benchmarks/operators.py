@@ -6,6 +6,7 @@ infinity among them. Every answer must be Torch's.
 
 import argparse
 import json
+import logging
 import random
 import sys
 import traceback
@@ -25,8 +26,8 @@ BACKENDS = {"cpu": "onnxruntime", "cuda": "tensorrt"}
 DTYPES = (torch.float32, torch.int64, torch.bool)
 # Values that no sample had are not checked by `optimize`, and some ops are ill-conditioned.
 UNSEEN_TOLERANCE = Tolerance(5e-3)
-# Their results are uninitialized memory, or are compiled from CUDA source on each call.
-UNDEFINED = ("empty", "new_empty", "jiterator", "resize_", "as_strided.partial")
+# Uninitialized memory, CUDA source compiled on each call, or signs that rounding decides.
+UNDEFINED = ("empty", "new_empty", "jiterator", "resize_", "as_strided.partial", "pca_", "svd_low")
 
 
 @dataclass
@@ -166,6 +167,7 @@ def main():
     if options.table:
         return write_table(options.results, options.table)
     warnings.simplefilter("ignore")
+    logging.getLogger("blade_opt").setLevel(logging.ERROR)
     part, parts = map(int, options.part.split("/"))
     chosen = [op for op in operators() if not options.only or op.full_name in options.only]
     faults = 0

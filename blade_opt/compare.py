@@ -55,10 +55,10 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
         actual, expected = actual.to_dense(), expected.to_dense()
     if expected.is_quantized:
         actual, expected = actual.dequantize(), expected.dequantize()
-    if torch.equal(actual, expected):
-        return 0.0
     if expected.is_complex():
         actual, expected = (torch.view_as_real(t.resolve_conj()) for t in (actual, expected))
+    if torch.equal(actual, expected):
+        return 0.0
     if not expected.is_floating_point():
         return math.inf
     wide = torch.float64 if expected.dtype == torch.float64 else torch.float32

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from blade_opt.calls import Call, Shapes
 from blade_opt.capture.export import CaptureError, Subject, export
+from blade_opt.errors import summarize
 from blade_opt.ir.host_ops import dim_order
 from blade_opt.ir.nodes import placeholders, value
 from blade_opt.ir.region import Region
@@ -136,6 +137,8 @@ def _trace(
         functional = functionalize(traced.graph)
     except UnsupportedWriteError as error:
         raise CaptureError(str(error)) from error
+    except RuntimeError as error:  # an op that it had to repeat has no fake implementation
+        raise CaptureError(summarize(error)) from error
     after("functionalize", functional.graph)
     simplify(functional.graph)
     after("simplify", functional.graph)

@@ -13,7 +13,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -23,10 +22,11 @@ from blade_opt.calls import Call, Kind, Shapes, volume
 from blade_opt.ir.nodes import aten, tensors_in
 from blade_opt.ir.sizes import Range, hull
 from blade_opt.shape_infer.observed import Example, Group, Observed
-from blade_opt.shape_infer.watching import Watch, reads_value
+from blade_opt.shape_infer.watching import Trail, Watch, reads_value
 
 HEADROOM = 2  # for sizes that depend on data
 _LOOP_HEADROOM, _LEAST_LOOP_STEPS = 4, 64
+_LEAST_COUNT = 4  # smaller lengths are too often equal by chance
 _MAX_MIXED_CORNERS = 3
 _INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select)
 
@@ -58,6 +58,17 @@ class Recorder:
             self.reached[kind] += [hull(run).min, _with_loop_headroom(run)]
         return latest
 
+    def widen_counts(self, calls: list[tuple[Kind, Shapes]], counts: set[int]) -> None:
+        """A probe may leave a branch on a count, so a length equal to one gets headroom here."""
+        for kind, shapes in calls:
+            places = [
+                (i, 0) for i, s in enumerate(shapes) if kind.leaves[i] and s and s[0] in counts
+            ]
+            if places := [(i, d) for i, d in places if shapes[i][d] > _LEAST_COUNT]:
+                self.reached[kind].append(with_sizes(shapes, dict.fromkeys(places, 1)))
+                roomy = {(i, d): HEADROOM * shapes[i][d] for i, d in places}
+                self.reached[kind].append(with_sizes(shapes, roomy))
+
 
 def _with_loop_headroom(run: list[Shapes]) -> Shapes:
     """The largest sizes of a run, with room for more steps where one grows step by step."""
@@ -78,6 +89,8 @@ def record_inside(run: Run, outer: Observed, recorders: Sequence[Recorder]) -> N
             with watch:
                 run(example.call, False)
             real = [recorder.end_run() for recorder in recorders]
+            for recorder, calls in zip(recorders, real):
+                recorder.widen_counts(calls, watch.counts)
             if example in group.branches:
                 for corner, scale in _corners(group, example, watch):
                     _probe(run, example, corner, Replay(watch, scale), recorders, real)
@@ -173,14 +186,17 @@ class Replay(TorchDispatchMode):
         super().__init__()
         self._reads_values = reads_values
         self._outcomes, self._scale = watch.outcomes, scale
-        self._turns: Counter[OpOverload] = Counter()
+        self._turns: Counter[Any] = Counter()
+        self._trail = Trail()
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        recorded = self._outcomes.get(op)
-        outcome = recorded[self._turns[op] % len(recorded)] if recorded else None
-        self._turns[op] += 1
+        site = self._trail.site(op)
+        key = site if op in self._outcomes and site in self._outcomes else op
+        recorded = self._outcomes.get(key)
+        outcome = recorded[self._turns[key] % len(recorded)] if recorded else None
+        self._turns[key] += 1
         fake = any(isinstance(tensor, FakeTensor) for tensor in tensors_in((args, kwargs)))
         # What follows from sizes alone stays real, so no fake tensor lands in a cache of the
         # user's. A real index could run past its table, which on a GPU ends the process.

@@ -1,6 +1,6 @@
 """Watching a real run for what its shapes cannot tell: the path taken, and values read."""
 
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from typing import Any
 
@@ -26,6 +26,18 @@ def may_size_by_data(op: OpOverload) -> bool:
     return torch.Tag.dynamic_output_shape in op.tags or op.namespace not in ("aten", "prims")
 
 
+class Trail:
+    """Names a place in a program by the ops that led to it, since TorchScript has no stack."""
+
+    def __init__(self) -> None:
+        self._recent: deque[OpOverload] = deque(maxlen=3)
+
+    def site(self, op: OpOverload) -> tuple[OpOverload, ...]:
+        if not op.is_view and op.namespace != "prim":  # these come and go with sizes and fakes
+            self._recent.append(op)
+        return tuple(self._recent)
+
+
 class Watch(TorchDispatchMode):
     """Records one run. `before_write` sees each tensor just before an op changes it."""
 
@@ -37,8 +49,10 @@ class Watch(TorchDispatchMode):
         super().__init__()
         self._weights, self._before_write = weights, before_write
         self._touched: set[Any] = set()
-        self.outcomes: dict[OpOverload, list[Any]] = defaultdict(list)
+        self.outcomes: dict[Any, list[Any]] = defaultdict(list)  # by op, and by `Trail.site`
+        self._trail = Trail()
         self.data_sizes: list[int] = []
+        self.counts: set[int] = set()
         self.ties = False
 
     @property
@@ -63,13 +77,17 @@ class Watch(TorchDispatchMode):
         self._touched.update(self._weights.intersection(map(storage_key, tensors)))
         if op._schema.name in TIE_SENSITIVE and tensors[0].is_floating_point():
             self.ties = True
+        site = self._trail.site(op)
         if reads_value(op):
             self.outcomes[op].append(result)
+            self.outcomes[site].append(result)
         elif may_size_by_data(op) and op.namespace != "blade_opt":
             shapes = [tuple(tensor.shape) for tensor in tensors_in(result)]
             self.outcomes[op].append(shapes)
+            self.outcomes[site].append(shapes)
             if op is not aten.index.Tensor or any(t.dtype == torch.bool for t in tensors_in(args)):
                 self.data_sizes.append(sum(map(sum, shapes)))
+                self.counts.update(shape[0] for shape in shapes if shape)
         return result
 
 

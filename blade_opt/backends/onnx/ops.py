@@ -69,6 +69,11 @@ def _where(to: Any, node: fx.Node, condition: Any, *choices: Any) -> Any:
     return to.op.Or(to.op.And(condition, chosen), to.op.And(to.op.Not(condition), other))
 
 
+@converts(aten.sym_numel.default)
+def _count(to: Any, node: fx.Node, source: Any) -> Any:
+    return to.op.ReduceProd(to.op.Shape(source), keepdims=0)
+
+
 @converts(aten.to.dtype)
 def _cast(to: Any, node: fx.Node, source: Any, *rest: Any, **options: Any) -> Any:
     return to.op.Cast(source, to=onnx_dtype(value(node).dtype))

@@ -214,7 +214,7 @@ def _origin(node: Any, prefix: str, sites: dict[str, str]) -> Origin:
         names = scope.split("/")[-1].split(".")[1:]
     else:
         names = re.findall(r"([^.()]+)\([^()]*\)", node.getModuleHierarchy())
-        names = [name for name in names if name not in ("SELF", "TOP")]
+        names = [name for name in names if name not in ("SELF", "TOP", "UNKNOWN_INSTANCE")]
     callers = (sites.get(".".join(names[:depth])) for depth in range(len(names), 0, -1))
     source = _source(node, True) or next(filter(None, callers), "") or _source(node, False)
     path = ".".join(filter(None, [prefix, *names]))

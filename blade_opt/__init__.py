@@ -10,6 +10,8 @@ from blade_opt.errors import (
     UnpreparedCallError,
 )
 from blade_opt.generation.api import optimize_generation
+from blade_opt.saving.api import load, save
+from blade_opt.saving.archive import SavedFileError
 from blade_opt.shape_infer.samples import Sample
 
 __all__ = [
@@ -19,9 +21,12 @@ __all__ = [
     "ConfigError",
     "Sample",
     "SampleError",
+    "SavedFileError",
     "UnpreparedCallError",
+    "load",
     "optimize",
     "optimize_generation",
     "report",
+    "save",
     "warmup",
 ]

@@ -1,19 +1,30 @@
 """Torch's library kernels and ours, after fusion. It compiles no graph, so it takes any shape."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch import fx
 
 from blade_opt.backends.base import Backend, BackendUnavailableError, Job
+from blade_opt.calls import shapes_of
+from blade_opt.ir.nodes import placeholders, value
 from blade_opt.ir.program import compile_graph
 from blade_opt.kernels.tuning import tune
 from blade_opt.runtime.engine import Engine
 
 
+def graph_source(job: Job) -> dict[str, Any]:
+    """The job's graph, and enough to tune its kernels again without the samples."""
+    return {
+        "graph": job.graph,
+        "dtypes": [fake.dtype for fake in value(placeholders(job.graph))],
+        "sampled": list(dict.fromkeys(map(shapes_of, job.samples))),
+    }
+
+
 class FusedEngine(Engine):
-    def __init__(self, graph: fx.Graph) -> None:
-        self.graph, self._program = graph, compile_graph(graph)
+    def __init__(self, source: dict[str, Any]) -> None:
+        self.source, self._program = source, compile_graph(source["graph"])
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return self._program(*inputs)
@@ -31,4 +42,4 @@ class Fused(Backend):
 
     def build(self, job: Job) -> Engine:
         tune(job.graph, job.samples, self.device)
-        return FusedEngine(job.graph)
+        return FusedEngine(graph_source(job))

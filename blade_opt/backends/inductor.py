@@ -1,5 +1,6 @@
 """Inductor, Torch's own compiler, without Dynamo: no call can trigger a recompilation."""
 
+import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -7,23 +8,25 @@ from typing import Any
 import torch
 from torch import fx
 from torch._dynamo.source import ConstantSource
+from torch._functorch import config as functorch_config
 from torch._inductor import config as inductor_config
-from torch._inductor.compile_fx import compile_fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, StatelessSymbolicContext
 
 from blade_opt.backends.base import Backend, BackendUnavailableError, BuildError, Job
+from blade_opt.backends.fused import graph_source
 from blade_opt.calls import Shapes, shapes_of, volume
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
-from blade_opt.ir.nodes import aten, copy_graph, packet, placeholders, value
-from blade_opt.ir.sizes import hull
+from blade_opt.ir.nodes import aten, packet, placeholders, value
+from blade_opt.ir.sizes import Range, hull
 from blade_opt.kernels.tuning import tune
 from blade_opt.passes.partition import can_take_scalars
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
 _MAX_COMPILATIONS = 4
+_SERIALIZABLE = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
 _INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
 _INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]
 _DIVIDING = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
@@ -32,12 +35,12 @@ Compiled = Callable[..., Sequence[torch.Tensor]]
 
 
 class InductorEngine(Engine):
-    def __init__(self, kernels: list[tuple[Guard, Compiled]], weights: list[torch.Tensor]) -> None:
-        self._kernels, self._weights = kernels, weights
+    def __init__(self, source: dict[str, Any], kernels: list[tuple[Guard, Compiled]]) -> None:
+        self.source, self.kernels, self._weights = source, kernels, _weights(source["graph"])
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         shapes = shapes_of(inputs)
-        for guard, compiled in self._kernels:
+        for guard, compiled in self.kernels:
             if guard.holds(shapes):
                 return compiled(*(tensor.contiguous() for tensor in inputs), *self._weights)
         raise Miss(f"Inductor has no kernels for the shapes {[list(each) for each in shapes]}")
@@ -69,54 +72,63 @@ class Inductor(Backend):
     def build(self, job: Job) -> Engine:
         if self.wants_fusion:
             tune(job.graph, job.samples, self.device)
-        graph, weights = _with_weights_as_inputs(job.graph)
-        whole = hull([corner for extent in job.ranges for corner in (extent.min, extent.max)])
-        hot = [shapes for extent in job.ranges for shapes in extent.opt]
-        sampled = sorted(map(shapes_of, job.samples), key=volume, reverse=True)
+        return self.compile({**graph_source(job), "ranges": job.ranges, "device": self.device})
+
+    def compile(self, source: dict[str, Any]) -> InductorEngine:
+        whole = hull([corner for extent in source["ranges"] for corner in (extent.min, extent.max)])
+        hot = [shapes for extent in source["ranges"] for shapes in extent.opt]
+        sampled = sorted(source["sampled"], key=volume, reverse=True)
         # The largest first, whose kernels serve every size from 2 up; then sizes that they miss.
         kernels: list[tuple[Guard, Compiled]] = []
         for shapes in dict.fromkeys([*sampled, *hot, whole.max, whole.min]):
             if len(kernels) < _MAX_COMPILATIONS and not any(g.holds(shapes) for g, _ in kernels):
-                kernels.append(self._compile(graph, weights, shapes, (whole.min, whole.max)))
-        return InductorEngine(kernels, weights)
+                kernels.append(self._compile(source, shapes, whole))
+        return InductorEngine(source, kernels)
 
     def _compile(
-        self,
-        graph: fx.Graph,
-        weights: list[torch.Tensor],
-        shapes: Shapes,
-        corners: tuple[Shapes, Shapes],
+        self, source: dict[str, Any], shapes: Shapes, whole: Range
     ) -> tuple[Guard, Compiled]:
+        from torch._inductor.compile_fx import compile_fx  # seconds that a load can do without
+
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         fakes = []
-        for index, (node, shape, low, high) in enumerate(
-            zip(placeholders(graph), shapes, *corners)
+        for index, (dtype, shape, low, high) in enumerate(
+            zip(source["dtypes"], shapes, whole.min, whole.max)
         ):
             varies = [
                 DimDynamic.STATIC if a == b else DimDynamic.DYNAMIC for a, b in zip(low, high)
             ]
-            example = torch.empty(shape, dtype=value(node).dtype, device=value(node).device)
+            example = torch.empty(shape, dtype=dtype, device=self.device)
             context: Any = StatelessSymbolicContext(dynamic_sizes=varies)
-            source = ConstantSource(f"input_{index}")
-            fakes.append(mode.from_tensor(example, source=source, symbolic_context=context))
-        held = [mode.from_tensor(weight, static_shapes=True) for weight in weights]
-        module = fx.GraphModule({}, copy_graph(graph))
-        for node in module.graph.nodes:
-            node.meta.clear()
+            name = ConstantSource(f"input_{index}")
+            fakes.append(mode.from_tensor(example, source=name, symbolic_context=context))
+        held = [mode.from_tensor(each, static_shapes=True) for each in _weights(source["graph"])]
+        module = fx.GraphModule({}, _with_weights_as_inputs(source["graph"]))
         try:
-            with torch._guards.tracing(torch._guards.TracingContext(mode)):
+            with (
+                torch._guards.tracing(torch._guards.TracingContext(mode)),
+                functorch_config.patch(_SERIALIZABLE),
+            ):
                 compiled: Any = compile_fx(module, [*fakes, *held])
         except Exception as error:  # a compiler with no error class of its own
             raise BuildError(summarize(error)) from error
         return guard_of(fakes, mode.shape_env), compiled
 
 
-def _with_weights_as_inputs(source: fx.Graph) -> tuple[fx.Graph, list[torch.Tensor]]:
-    """So that every compilation shares the weights with the rest of the module."""
-    graph, weights = fx.Graph(), []
-    copies = {node: graph.node_copy(node) for node in placeholders(source)}
-    for node in source.find_nodes(op="get_attr"):
-        copies[node] = graph.placeholder(f"weight_{len(weights)}")
-        weights.append(node.meta["tensor"])
+def _weights(graph: fx.Graph) -> list[torch.Tensor]:
+    return [node.meta["tensor"] for node in graph.nodes if node.op == "get_attr"]
+
+
+def _with_weights_as_inputs(source: fx.Graph) -> fx.Graph:
+    """So that every compilation shares the weights with the rest of the module.
+
+    The inputs get names never used before. A hit in Torch's own cache of graphs would bring the
+    kernels back without the guards on sizes that compiling them added.
+    """
+    graph, fresh = fx.Graph(), secrets.token_hex(8)
+    given = [*placeholders(source), *(node for node in source.nodes if node.op == "get_attr")]
+    copies = {node: graph.placeholder(f"input_{fresh}_{i}") for i, node in enumerate(given)}
     graph.output(tuple(graph.graph_copy(source, copies)))  # type: ignore[arg-type]
-    return graph, weights
+    for node in graph.nodes:
+        node.meta.clear()
+    return graph

@@ -22,7 +22,7 @@ _ERRORS = tuple(
 )
 
 
-def _session(path: Path, threads: int) -> ort.InferenceSession:
+def open_session(path: Path, threads: int) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
@@ -62,7 +62,7 @@ class OnnxRuntime(OnnxBackend):
         super().__init__(device)
 
     def parse(self, path: Path) -> None:
-        _session(path, threads=1)
+        open_session(path, threads=1)
 
     def build(self, job: Job) -> Engine:
         guarded = with_nan_guard(job.graph)
@@ -72,4 +72,4 @@ class OnnxRuntime(OnnxBackend):
         return engine
 
     def build_model(self, path: Path, job: Job) -> Engine:
-        return OnnxRuntimeEngine(_session(path, torch.get_num_threads()))
+        return OnnxRuntimeEngine(open_session(path, torch.get_num_threads()))

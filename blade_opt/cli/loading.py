@@ -13,6 +13,8 @@ import torch
 from torch import nn
 
 from blade_opt.errors import BladeError, summarize
+from blade_opt.saving.api import load
+from blade_opt.saving.archive import is_saved_file
 from blade_opt.shape_infer.samples import Sample
 
 _TOKENIZER_OUTPUTS = {
@@ -44,6 +46,8 @@ def load_model(name: str) -> nn.Module:
 
 def _from_file(path: Path) -> nn.Module:
     try:
+        if is_saved_file(path):
+            return load(path)
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
         with warnings.catch_warnings(action="ignore"):
@@ -54,7 +58,8 @@ def _from_file(path: Path) -> nn.Module:
     except (zipfile.BadZipFile, RuntimeError, OSError) as error:
         raise BladeError(f"Cannot read the model {path}: {summarize(error)}") from error
     raise BladeError(
-        f"{path} is not a TorchScript or .pt2 file. For Python code, write module:factory."
+        f"{path} is not a TorchScript file, a .pt2 file or a file from blade_opt.save. "
+        "For Python code, write module:factory."
     )
 
 

@@ -26,6 +26,7 @@ from blade_opt.plan import Fallback, Reason
 from blade_opt.runtime import script_op
 from blade_opt.runtime.dispatch import Dispatcher
 from blade_opt.runtime.scripted import Gate, ScriptedForward
+from blade_opt.saving.script_file import save_with_engines
 from blade_opt.shape_infer.observed import Observed
 from blade_opt.shape_infer.probing import Recorder, record_inside
 
@@ -70,6 +71,8 @@ class _ScriptRoute:
             if not isinstance(found := tried.get(run, (Reason.INTERPRETED, "")), Dispatcher):
                 self._list(run.inside, *found)
         self._insert(served, entry)
+        if entry:
+            save_with_engines(self.frozen, self.context.session)
         return self.frozen
 
     def _list(self, nodes: list[jit.Node], reason: Reason, detail: str) -> None:
@@ -193,7 +196,10 @@ def try_scripting(
     if not same or jit.has_state(frozen):
         return None
     fast = optimize_script(frozen, observed, context, path)
-    return ScriptedForward(context.session, fast, module.forward, observed.groups)
+    signature = inspect.signature(module.forward)
+    scripted = ScriptedForward(context.session, fast, module.forward, observed.groups, signature)
+    context.session.keep_alive.append(scripted)  # for `save`, even if it proves no faster
+    return scripted
 
 
 def _agrees(call: Call, function: Callable[..., Any], runner: Runner) -> bool:

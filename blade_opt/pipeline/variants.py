@@ -35,6 +35,7 @@ from blade_opt.pipeline.placement import place
 from blade_opt.pipeline.regions import Captured
 from blade_opt.plan import Reason
 from blade_opt.runtime.dispatch import Dispatcher, Variant
+from blade_opt.saving.fallback import CapturedForward, without_engines
 
 _SCATTERS = families("index_put index_add index_copy scatter scatter_add scatter_reduce")
 
@@ -43,6 +44,9 @@ def build_dispatcher(
     captured: Captured, signature: inspect.Signature, original: Callable[..., Any], context: Context
 ) -> Dispatcher:
     variants = [_build_variant(region, context) for region in captured.regions]
+    # Even if its engines are given up later, `save` needs the graphs.
+    captured_forward = CapturedForward(signature, list(map(without_engines, variants)), original)
+    context.session.keep_alive.append(captured_forward)
     context.dispatchers.append(Dispatcher(context.session, signature, original, variants))
     return context.dispatchers[-1]
 

@@ -2,12 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 
 class Engine(ABC):
     """One built cluster. A call raises `Miss` for inputs that the engine cannot take."""
+
+    source: dict[str, Any]  # what it is built from, as data, for a rebuild on another machine
 
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -10,6 +10,8 @@ from blade_opt.errors import BladeError
 from blade_opt.runtime.session import Session
 
 SESSION_ATTRIBUTE = "_blade_session"
+# For modules that Torch made, as `torch.jit.load` does, which carry no such attribute.
+SESSION_FINDERS: list[Callable[[Any], Session | None]] = []
 
 
 class OptimizedModule(nn.Module):
@@ -63,6 +65,7 @@ def _refuse(action: str) -> NoReturn:
 
 def session_of(fast: Any) -> Session:
     session = getattr(fast, "__dict__", {}).get(SESSION_ATTRIBUTE)
+    session = session or next(filter(None, (find(fast) for find in SESSION_FINDERS)), None)
     if session is None:
         raise BladeError(f"Expected a module from blade_opt.optimize, not a {type(fast).__name__}.")
     return session

@@ -18,6 +18,10 @@ def register(handler: Handler) -> str:
     return key
 
 
+def find(key: str) -> Handler | None:
+    return _handlers.get(key)
+
+
 def decline(*args: Any, **kwargs: Any) -> None:
     """Stands for the original nodes, which TorchScript runs when the op answers None."""
 

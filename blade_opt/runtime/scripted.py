@@ -8,52 +8,67 @@ from typing import Any
 import torch
 
 from blade_opt.calls import Call, Kind
-from blade_opt.errors import UnpreparedCallError
+from blade_opt.errors import BladeError, UnpreparedCallError
 from blade_opt.runtime.dispatch import Dispatcher
 from blade_opt.runtime.session import Miss, Session
 from blade_opt.structure import Structure
+
+
+def needs_module(cause: str) -> BladeError:
+    return BladeError(
+        f"This call needs the original module, since {cause}. "
+        "Pass that as blade_opt.load(path, module=...)."
+    )
 
 
 class Gate:
     """Runs first in a module's graph, and answers None to turn its regions off for this call."""
 
     def __init__(self, ranges: Dispatcher) -> None:
-        self._ranges = ranges
+        self.ranges = ranges
 
     def __call__(self, *args: Any) -> bool | None:
         try:
-            self._ranges.select(args, {})
+            self.ranges.select(args, {})
         except Miss as miss:
-            self._ranges.session.record(miss)
+            self.ranges.session.record(miss)
             return None
         return True
 
 
 class ScriptedForward:
-    """Runs a Python module's script on the sorts of argument that it was checked with."""
+    """Runs a Python module's script on the sorts of argument that it was checked with.
+
+    `original` is None in a module that was loaded without its Python.
+    """
 
     def __init__(
         self,
         session: Session,
         script: torch.jit.ScriptModule,
-        original: Callable[..., Any],
+        original: Callable[..., Any] | None,
         kinds: Iterable[Kind],
+        signature: inspect.Signature,
     ) -> None:
         self.session, self.script, self.original = session, script, original
-        self.__signature__ = inspect.signature(original)
-        self._types = set(map(_types, kinds))
+        self.__signature__, self.kinds = signature, list(kinds)
+        self._types = set(map(_types, self.kinds))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.session.bypass.active or torch.compiler.is_compiling():
+        if self.original and (self.session.bypass.active or torch.compiler.is_compiling()):
             return self.original(*args, **kwargs)
         kind = Call.bind(self.__signature__, args, kwargs).kind
         if _types(kind) not in self._types:  # TorchScript would coerce or refuse them
+            if self.original is None:
+                raise needs_module("no sample had arguments of these types")
             self.session.record(Miss("no sample had arguments of these types"))
             return self.original(*args, **kwargs)
         try:
             return self.script(*args, **kwargs)
         except (RuntimeError, torch.jit.Error) as error:
             _refuse_again(error)
+            if self.original is None:
+                raise
             return self.original(*args, **kwargs)  # to raise it as Python would
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:

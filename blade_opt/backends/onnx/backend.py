@@ -14,6 +14,7 @@ from blade_opt.backends.base import Backend, BuildError, Job
 from blade_opt.backends.onnx.dialect import ConversionError, Dialect
 from blade_opt.backends.onnx.model import OnnxModel, to_onnx
 from blade_opt.ir.nodes import is_constant, tensors_in, value
+from blade_opt.passes.arithmetic import tf32_use
 from blade_opt.passes.partition import can_take_scalars, extract_alone
 from blade_opt.runtime.engine import Engine
 
@@ -67,7 +68,14 @@ class OnnxBackend(Backend):
     def build(self, job: Job) -> Engine:
         model = self._convert(job.graph)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            return self.build_model(model.write(Path(job.dump or folder, f"{job.name}.onnx")), job)
+            path = model.write(Path(job.dump or folder, f"{job.name}.onnx"))
+            engine = self.build_model(path, job)
+        engine.source = {
+            "graph": model.proto.SerializeToString(),
+            "weights": model.weights,
+            "tf32": all(tf32_use(job.graph) or [False]),
+        }
+        return engine
 
 
 def _signature(node: fx.Node) -> Hashable:

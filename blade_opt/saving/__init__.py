@@ -1,0 +1,1 @@
+"""Saved files and the engine cache. docs/saved-files.md describes the format."""

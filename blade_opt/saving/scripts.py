@@ -1,0 +1,60 @@
+"""TorchScript modules as data, and the keys by which their graphs call regions."""
+
+import io
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.jit import ScriptModule
+
+from blade_opt.capture.torchscript.jit import REGION_OP
+from blade_opt.errors import summarize
+from blade_opt.saving.archive import SavedFileError
+from blade_opt.saving.names import register_ops
+
+
+def region_calls(script: ScriptModule) -> Iterator[tuple[Any, str]]:
+    """Each node that calls a region, with its key."""
+    for node in script.graph.findAllNodes(REGION_OP):
+        if (key := node.inputsAt(0).toIValue()) is None:
+            raise SavedFileError("it came from torch.jit.load, so keep that file instead")
+        yield node, key
+
+
+def pack_script(script: ScriptModule) -> dict[str, Any]:
+    """Torch's archive taken apart, so that its weights share blobs with those of the graphs."""
+    with zipfile.ZipFile(io.BytesIO(script._c.save_to_buffer())) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    return {"members": members, "torchvision": "torchvision::" in str(script.graph)}
+
+
+def unpack_script(
+    saved: dict[str, Any], keys: dict[str, str], device: torch.device | None
+) -> ScriptModule:
+    """With its regions called by the new `keys`, and everything on `device` if one is given."""
+    if saved["torchvision"]:
+        register_ops("torchvision")
+    buffer = io.BytesIO()  # the members are never extracted, so their names reach no file system
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in saved["members"].items():
+            archive.writestr(name, data)
+    buffer.seek(0)
+    try:
+        script = torch.jit.load(buffer, map_location=device)
+    except RuntimeError as error:
+        raise SavedFileError(f"Torch cannot read its TorchScript: {summarize(error)}") from error
+    for node, key in list(region_calls(script)):
+        script.graph.setInsertPoint(node)
+        node.replaceInput(0, script.graph.insertConstant(keys.get(key, key)))
+    if device is not None:
+        _move_device_constants(script.graph, device)
+    return script
+
+
+def _move_device_constants(graph: Any, device: torch.device) -> None:
+    """Freezing turns `weight.device` into a constant, which `map_location` leaves as it is."""
+    for node in graph.findAllNodes("prim::Constant"):
+        found = node.output().toIValue()
+        if isinstance(found, torch.device) and found.type != "cpu":
+            node.s_("value", str(device))

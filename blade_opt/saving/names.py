@@ -58,13 +58,13 @@ def find_target(name: str) -> Any:
 
 
 def register_ops(namespace: str) -> None:
-    """Imports what defines the ops that models commonly use. Any others are the user's to import."""
+    """Imports what defines common ops. Any others are for the user to import."""
     if namespace == "torchvision":
         with suppress(ImportError):
             importlib.import_module(namespace)
     elif namespace == "blade_opt":
-        importlib.import_module("blade_opt.kernels")
-        importlib.import_module("blade_opt.generation.attention")
+        for name in ("kernels", "generation.attention", "generation.norm"):
+            importlib.import_module(f"blade_opt.{name}")
 
 
 def check_condition(text: str) -> None:

@@ -1,6 +1,7 @@
 """blade_opt makes a PyTorch model fast in one call, and keeps Torch's answer."""
 
 from blade_opt.api import optimize, report, warmup
+from blade_opt.compiling import compiled_reports
 from blade_opt.config import Config
 from blade_opt.errors import (
     BladeError,
@@ -12,6 +13,7 @@ from blade_opt.errors import (
 from blade_opt.generation.api import optimize_generation
 from blade_opt.saving.api import load, save
 from blade_opt.saving.archive import SavedFileError
+from blade_opt.shape_infer.made_up import Input
 from blade_opt.shape_infer.samples import Sample
 
 __all__ = [
@@ -19,10 +21,12 @@ __all__ = [
     "CompilationError",
     "Config",
     "ConfigError",
+    "Input",
     "Sample",
     "SampleError",
     "SavedFileError",
     "UnpreparedCallError",
+    "compiled_reports",
     "load",
     "optimize",
     "optimize_generation",

@@ -7,16 +7,15 @@ import torch
 from torch import nn
 
 from blade_opt.config import ConfigLike, resolve_config
-from blade_opt.debug.dump import write_dump
 from blade_opt.debug.report import Report
 from blade_opt.errors import CompilationError
 from blade_opt.pipeline import optimize as pipeline
 from blade_opt.runtime.module import session_of
-from blade_opt.shape_infer.samples import each_sample
+from blade_opt.shape_infer.made_up import MadeUp
 
 
 def optimize(
-    module: nn.Module, sample_inputs: Any, config: ConfigLike = None, **options: Any
+    module: nn.Module, sample_inputs: Any = None, config: ConfigLike = None, **options: Any
 ) -> Any:
     """A faster module that gives the same answers as `module`, which is left as it is.
 
@@ -27,7 +26,7 @@ def optimize(
     fast = pipeline.run(module, sample_inputs, resolved)
     plan = session_of(fast).plan
     if resolved.dump_dir is not None:
-        write_dump(plan, resolved.dump_dir)
+        Report(plan).write(resolved.dump_dir)
     if resolved.require_full_compilation and plan.fallbacks:
         causes = "\n".join(f"  {each}" for each in dict.fromkeys(map(str, plan.fallbacks)))
         raise CompilationError(f"require_full_compilation is set, but:\n{causes}")
@@ -43,7 +42,7 @@ def warmup(fast: Any, sample_inputs: Any = None) -> None:
     session.warm_up()
     if sample_inputs is not None:
         with session.graphs.warming() if session.graphs else nullcontext(), torch.no_grad():
-            for sample in each_sample(sample_inputs):
+            for sample in MadeUp(session.device).expand(sample_inputs):
                 fast(*sample.args, **sample.kwargs)
 
 

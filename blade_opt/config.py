@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from blade_opt.errors import ConfigError, suggest
+from blade_opt.other_tools import advice_for
 from blade_opt.yaml_file import read_yaml
 
 Shape = tuple[int, ...]
@@ -100,7 +101,7 @@ def _op_names(key: str, value: Any) -> tuple[str, ...]:
     return tuple(names)
 
 
-def _shape(key: str, value: Any) -> Shape:
+def checked_shape(key: str, value: Any) -> Shape:
     if not isinstance(value, list | tuple) or any(type(n) is not int or n < 0 for n in value):
         raise _wrong(key, "a list of sizes such as [1, 128]", value)
     return tuple(value)
@@ -119,9 +120,9 @@ def _override(key: str, value: Any) -> ShapeOverride:
     if not isinstance(opt, list | tuple) or (opt and not isinstance(opt[0], list | tuple)):
         opt = [opt]
     return ShapeOverride(
-        min=_shape(f"{key}.min", value["min"]) if "min" in value else None,
-        opt=tuple(_shape(f"{key}.opt", shape) for shape in opt),
-        max=_shape(f"{key}.max", value["max"]) if "max" in value else None,
+        min=checked_shape(f"{key}.min", value["min"]) if "min" in value else None,
+        opt=tuple(checked_shape(f"{key}.opt", shape) for shape in opt),
+        max=checked_shape(f"{key}.max", value["max"]) if "max" in value else None,
     )
 
 
@@ -180,7 +181,8 @@ class Config:
         declared = {option.name: option for option in fields(self)}
         for name in options:
             if name not in declared:
-                raise ConfigError(f"Unknown option {name!r}. {suggest(name, declared)}")
+                unknown = f"Unknown option {name!r}. {suggest(name, declared)}"
+                raise ConfigError(advice_for(name) or unknown)
         for name, option in declared.items():
             value = option.metadata["check"](name, options.get(name, option.default))
             object.__setattr__(self, name, value)

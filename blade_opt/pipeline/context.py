@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
-from blade_opt.compare import EIGHT_BIT_TOLERANCE, Tolerance
+from blade_opt.compare import Tolerance
 from blade_opt.config import Config
 from blade_opt.ir.nodes import op_name, origin
 from blade_opt.passes.arithmetic import error_floor
@@ -27,7 +27,6 @@ class Context:
     steps: Steps
     started: float
     dry_run: bool = False  # Torch stands in for every engine
-    debugging: bool = False  # worth the memory that the rewritten graphs' own weights take
     module_milliseconds: float = 0.0  # of one eager call, to tell which parts matter
     floor: float = 0.0  # the default tolerance of the coarsest arithmetic met so far
     dispatchers: list[Dispatcher] = field(default_factory=list)
@@ -59,11 +58,9 @@ class Context:
         return f"{kind}_{self._names[kind] - 1}"
 
     def tolerance(self, graph: fx.Graph) -> Tolerance:
-        """For tensors inside the module, of which the user's own function knows nothing."""
         floor = error_floor(graph)
         self.floor = max(self.floor, floor)
-        given = self.config.tolerance
-        return Tolerance(EIGHT_BIT_TOLERANCE if callable(given) else given, floor)
+        return self.session.inner_tolerance(floor)
 
     def excludes_op(self, name: str) -> bool:
         listed = self.config.torch_executed_ops

@@ -1,11 +1,13 @@
 """Laying out a stretch on one backend: verdicts, clusters, engines, and what is left to Torch."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
+from blade_opt.calls import shapes_of
 from blade_opt.ir.nodes import (
     calls_in,
     is_computing,
@@ -18,12 +20,17 @@ from blade_opt.ir.nodes import (
     tensors_in,
     value,
 )
+from blade_opt.ir.program import compile_graph
 from blade_opt.ir.sizes import Bounds, describe, ranges_of
 from blade_opt.passes.partition import Partition, Piece, units_of
 from blade_opt.pipeline.building import Built, Part, build_checked
 from blade_opt.pipeline.context import Context, fallback
 from blade_opt.pipeline.culprits import CulpritSearch, Failure
+from blade_opt.pipeline.describing import wiring
+from blade_opt.pipeline.failures import write_failure
 from blade_opt.plan import Cluster, Reason, TensorRange
+from blade_opt.runtime.engine import Engine
+from blade_opt.runtime.session import Source
 from blade_opt.runtime.stretch import Layout
 
 _MAX_ROUNDS = 4
@@ -33,6 +40,17 @@ _MAX_ROUNDS = 4
 class _Done:
     name: str
     built: Built
+    seen: list[list[list[int]]]
+
+
+class _StandIn(Engine):
+    """Takes an engine's place in a dry run."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._program = compile_graph(graph)
+
+    def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
+        return self._program(*inputs)
 
 
 def verdict(node: fx.Node, context: Context) -> Failure | None:
@@ -68,6 +86,8 @@ def lay_out(stretch: Part, backend: Backend, label: str, context: Context, searc
             break
     pieces = [piece for piece in partition.pieces if tuple(piece.members) in done]
     outcomes = [done[tuple(piece.members)] for piece in pieces]
+    for piece, outcome in zip(pieces, outcomes):
+        context.session.sources[outcome.name] = Source(piece.graph, stretch.graph, stretch.bounds)
     return Layout(
         label,
         partition.stitch(pieces),
@@ -106,17 +126,26 @@ def _build(
         failure = Reason.OUT_OF_TIME, ""
     else:
         name, tolerance = context.name(backend.name), context.tolerance(piece.graph)
+        shapes = dict.fromkeys(map(shapes_of, part.samples))
+        seen = [list(map(list, each)) for each in shapes]
+        if context.dry_run:
+            return _Done(name, Built(_StandIn(piece.graph)), seen)
         context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
         built = build_checked(backend, part, name, tolerance, context.config.dump_dir)
         if built.failure is None:
-            return _Done(name, built)
+            return _Done(name, built, seen)
         failure = built.failure
+        culprits = None
         if search and backend.builds_quickly:
             context.steps.show(f"Searching {name} for the op at fault")
             searcher = CulpritSearch(backend, part, tolerance)
             if failure[0] is Reason.DISAGREES and searcher.differs_by_ties_alone():
-                return _Done(name, built)
+                return _Done(name, built, seen)
             culprits = {piece.original.get(n): why for n, why in searcher.run(failure).items()}
+        if context.config.dump_dir is not None:
+            write_failure(context.config.dump_dir, name, backend, part, tolerance, failure)
+            context.session.plan.failed.append(name)
+        if culprits is not None:
             refused.update({node: why for node, why in culprits.items() if node is not None})
             return None
     refused.update(dict.fromkeys(piece.members, failure))
@@ -125,7 +154,9 @@ def _build(
 
 def _cluster(piece: Piece, done: _Done, backend: Backend, bounds: list[Bounds]) -> Cluster:
     nodes = [node for node in units_of(piece.members) if not node.meta.get("plumbing")]
-    ops = [(name, origin(node)) for node in nodes for name in node.meta.get("ops", [op_name(node)])]
+    names = {node: node.meta.get("ops", [op_name(node)]) for node in nodes}
+    ops = [(name, origin(node)) for node in nodes for name in names[node]]
+    copies = {copy: names[node] for copy, node in piece.original.items() if node in names}
     return Cluster(
         done.name,
         backend.name,
@@ -134,6 +165,8 @@ def _cluster(piece: Piece, done: _Done, backend: Backend, bounds: list[Bounds]) 
         _edge(placeholders(piece.graph), bounds),
         _edge(results(piece.graph), bounds),
         done.built.error,
+        reads=wiring(piece.graph, copies),
+        seen=done.seen,
     )
 
 

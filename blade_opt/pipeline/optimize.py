@@ -1,24 +1,26 @@
 """The steps of `optimize`, in order."""
 
 import copy
+import shutil
 import threading
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from blade_opt.calls import autocast_as
+from blade_opt.calls import Call, autocast_as
 from blade_opt.capture.snapshot import own_hooks, snapshot
 from blade_opt.capture.state import ModuleState, same_randomness
 from blade_opt.capture.torchscript import jit
 from blade_opt.config import Config
 from blade_opt.errors import BladeError, ConfigError, suggest, summarize
-from blade_opt.ir.sizes import describe
-from blade_opt.pipeline import finishing
+from blade_opt.pipeline import describing, finishing
 from blade_opt.pipeline.candidates import choose_backends
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.module_route import ModuleRoute, entry_for, forward_signature
@@ -27,17 +29,25 @@ from blade_opt.pipeline.running import Runner
 from blade_opt.pipeline.sampling import device_of, observe
 from blade_opt.pipeline.script_route import optimize_script, script_runner
 from blade_opt.pipeline.settling import settle_lazy_state
-from blade_opt.plan import TensorRange
 from blade_opt.runtime.module import SESSION_ATTRIBUTE, OptimizedModule
+from blade_opt.runtime.profiling import measure
 from blade_opt.runtime.scripted import ScriptEntry
 from blade_opt.runtime.session import Session
-from blade_opt.shape_infer.observed import MAX_KINDS, Observed
+from blade_opt.shape_infer.made_up import MadeUp
+from blade_opt.shape_infer.observed import Observed
 from blade_opt.shape_infer.overrides import set_ranges
 
 _one_at_a_time = threading.RLock()  # export keeps its state in globals
 
 
-def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
+def run(
+    module: nn.Module,
+    sample_inputs: Any,
+    config: Config,
+    dry_run: bool = False,
+    debugging: bool = False,
+) -> nn.Module:
+    """With `debugging` or a dump, the result keeps the graph behind every engine."""
     if not isinstance(module, nn.Module):
         raise BladeError(f"optimize takes an nn.Module, not a {type(module).__name__}.")
     module = module.module if isinstance(module, OptimizedModule) else module
@@ -45,12 +55,13 @@ def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
     started, steps = time.monotonic(), Steps()
     with _one_at_a_time, quietly(), steps.bar, torch.inference_mode(False), torch.no_grad():
         own, runner = _private_copy(module)
-        observed = observe(module, runner, forward_signature(own), sample_inputs)
-        set_ranges(observed, config.shapes)
+        signature, made_up = forward_signature(own), MadeUp(runner.device)
+        observed = observe(module, runner, signature, made_up.expand(sample_inputs))
+        set_ranges(observed, config.shapes or made_up.ranges(signature))
         assert runner.device is not None
         backends, missing = choose_backends(config, runner.device)
-        context = Context(Session(config, runner.device), backends, steps, started)
-        _start_plan(context, observed, missing)
+        context = Context(Session(config, runner.device), backends, steps, started, dry_run=dry_run)
+        _start_plan(context, observed, made_up, missing)
         with same_randomness(runner.device), autocast_as(()):
             if context.measures:
                 eager = finishing.milliseconds({"": runner.function}, observed, runner, context)
@@ -58,6 +69,10 @@ def run(module: nn.Module, sample_inputs: Any, config: Config) -> nn.Module:
             route = _script if isinstance(own, ScriptModule) else _python
             fast = route(own, observed, runner, context)
         finishing.write_plan(context)
+        variants = [variant for each in context.dispatchers for variant in each.variants]
+        context.session.plan.flows = list(map(describing.flow_of, variants))
+        if not debugging and config.dump_dir is None:
+            _drop_costly_sources(context.session)
         context.session.has_state = bool(runner.state.written or runner.state.stateful)
         context.session.start_serving()
     if runner.device.type == "cuda":
@@ -85,31 +100,69 @@ def _private_copy(module: nn.Module) -> tuple[nn.Module, Runner]:
     return own, Runner(own, own, ModuleState(own), device)
 
 
-def _start_plan(context: Context, observed: Observed, missing: list[str]) -> None:
+def _start_plan(context: Context, observed: Observed, made_up: MadeUp, missing: list[str]) -> None:
     plan = context.session.plan
     plan.notes += missing
-    if observed.overflowed:
+    describing.describe_options(plan, context.config)
+    describing.describe_inputs(plan, observed)
+    if made_up.templates:
         plan.note(
-            f"Only the first {MAX_KINDS} combinations of dtypes, flags and scalars were kept."
+            "The sample data was made up from blade_opt.Input, so checks, timings and calibration "
+            "did not see real values, nor the branches and sizes that those lead to."
         )
-    merged: dict[tuple[str, str, int], TensorRange] = {}
-    for kind, group in observed.groups.items():
-        dtypes = [leaf[0] if leaf else None for leaf in kind.leaves]
-        for each in describe(group.examples[0].call.names, dtypes, group.ranges):
-            known = merged.setdefault((each.name, each.dtype, len(each.min)), each)
-            known.min, known.max = (
-                list(map(min, known.min, each.min)),
-                list(map(max, known.max, each.max)),
-            )
-            known.opt = known.opt + [shape for shape in each.opt if shape not in known.opt]
-    plan.inputs = list(merged.values())
+    if context.dry_run:
+        plan.note("Dry run: nothing was built, checked or timed, and any of that may move an op.")
+        del context.backends[1:]  # only timing would choose another
     if context.config.dump_dir is not None:
-        try:
-            context.config.dump_dir.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise ConfigError(
-                f"dump_dir: cannot make {error.filename}: {error.strerror}."
-            ) from error
+        _prepare_folder(context.config.dump_dir)
+
+
+def _prepare_folder(folder: Path) -> None:
+    """Removes the numbered files of an earlier dump, which would mix with the new ones."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in folder.glob("passes/[0-9][0-9][0-9]*_*.txt"):
+            stale.unlink()
+        for stale in folder.glob("failed/*/cluster.json"):
+            shutil.rmtree(stale.parent)
+    except OSError as error:
+        raise ConfigError(f"dump_dir: cannot make {error.filename}: {error.strerror}.") from error
+
+
+def _finish(
+    fast: Callable[..., Any],
+    rivals: tuple[Any, Any],
+    observed: Observed,
+    runner: Runner,
+    context: Context,
+) -> None:
+    """`rivals` are the optimized and the original function, for timing."""
+    if context.dry_run:
+        return
+    finishing.verify(fast, observed, runner, context)
+    finishing.prepare_graphs(context)
+    finishing.keep_only_if_faster(*rivals, observed, runner, context)
+    if context.config.dump_dir is not None:
+        context.steps.show("Timing each cluster for the dump")
+        with runner.state.preserved(context.device):
+            calls = [partial(call.copy().apply, rivals[0]) for call in _hot_calls(observed)]
+            context.session.plan.profile = measure(context.session, calls)
+
+
+def _hot_calls(observed: Observed) -> list[Call]:
+    """For each kind the real calls at its most frequent shapes, or else its first."""
+    calls = []
+    for group in observed.groups.values():
+        by_shapes = {example.call.shapes: example.call for example in group.examples}
+        hot = dict.fromkeys(shapes for extent in group.ranges for shapes in extent.opt)
+        calls += [by_shapes[each] for each in hot if each in by_shapes] or [group.examples[0].call]
+    return calls
+
+
+def _drop_costly_sources(session: Session) -> None:
+    """A lowered or fused graph has weights of its own, which only debugging is worth."""
+    plain = {stretch.torch_layout.graph for stretch in session.stretches}
+    session.sources = {name: s for name, s in session.sources.items() if s.stretch in plain}
 
 
 def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:
@@ -118,9 +171,7 @@ def _python(root: nn.Module, observed: Observed, runner: Runner, context: Contex
     finishing.drop_idle(context)
     entry = entry_for(root, forwards, observed, context)
     runner.function = original = _bypassing(root, context.session)
-    finishing.verify(entry, observed, runner, context)
-    finishing.prepare_graphs(context)
-    finishing.keep_only_if_faster(entry, original, observed, runner, context)
+    _finish(entry, (entry, original), observed, runner, context)
     context.session.lazy.unsettle()
     entry.use(entry.variants)
     if any(each.variants for each in context.dispatchers) or not context.measures:
@@ -149,10 +200,8 @@ def _script(frozen: Any, observed: Observed, runner: Runner, context: Context) -
     original = jit.frozen_copy(frozen)
     optimize_script(frozen, observed, context, entry=True)
     finishing.drop_idle(context)
-    finishing.verify(jit.as_function(frozen), observed, runner, context)
-    finishing.prepare_graphs(context)
     rivals = copy.deepcopy(frozen), copy.deepcopy(original)  # timing must not advance their state
-    finishing.keep_only_if_faster(*rivals, observed, runner, context)
+    _finish(jit.as_function(frozen), rivals, observed, runner, context)
     idle = context.measures and not any(each.variants for each in context.dispatchers)
     fast = original if idle and context.config.on_miss == "torch" else frozen
     vars(fast).update({"forward": ScriptEntry(fast.forward), SESSION_ATTRIBUTE: context.session})

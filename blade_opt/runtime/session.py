@@ -9,8 +9,10 @@ from typing import Any
 import torch
 from torch import fx
 
+from blade_opt.compare import EIGHT_BIT_TOLERANCE, Tolerance
 from blade_opt.config import Config
 from blade_opt.errors import UnpreparedCallError
+from blade_opt.ir.sizes import Bounds
 from blade_opt.plan import Plan
 from blade_opt.runtime.cuda_graphs import GraphStore
 from blade_opt.runtime.lazy_state import LazyState
@@ -40,6 +42,7 @@ class Source:
 
     graph: fx.Graph
     stretch: fx.Graph  # the graph that it was cut from, after any lowering and fusion
+    bounds: list[Bounds]
 
 
 class _Bypass(threading.local):
@@ -63,6 +66,11 @@ class Session:
         self.dispatchers: weakref.WeakSet[Any] = weakref.WeakSet()
         self.sources: dict[str, Source] = {}  # by cluster; a loaded module has none
         self._counting = threading.Lock()
+
+    def inner_tolerance(self, floor: float) -> Tolerance:
+        """For tensors inside the module, of which the user's own function knows nothing."""
+        given = self.config.tolerance
+        return Tolerance(EIGHT_BIT_TOLERANCE if callable(given) else given, floor)
 
     def record(self, miss: Miss) -> None:
         """Counts a miss, or refuses the call if the user asked for that."""

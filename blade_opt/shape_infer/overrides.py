@@ -13,11 +13,30 @@ def set_ranges(observed: Observed, entries: tuple[dict[str, ShapeOverride], ...]
     for name in (name for entry in entries for name in entry):
         if name not in known:
             raise ConfigError(f"shapes: no input is named {name!r}. {suggest(name, known)}")
+    takers = [_takers(entry, list(observed.groups.values())) for entry in entries]
     for group in observed.groups.values():
-        names = group.examples[0].call.names
-        relevant = [entry for entry in entries if entry.keys() & set(names)]
+        relevant = [entry for entry, groups in zip(entries, takers) if group in groups]
         group.declared = bool(relevant)
-        group.ranges = [_overridden(group, entry) for entry in relevant] or [group.seen_range()]
+        overridden = dict.fromkeys(_overridden(group, entry) for entry in relevant)
+        group.ranges = list(overridden) or [group.seen_range()]
+
+
+def _takers(entry: dict[str, ShapeOverride], groups: list[Group]) -> list[Group]:
+    """Where an input has several ranks, the groups of the entry's rank. A misfit raises later."""
+
+    def fits(group: Group) -> bool:
+        call = group.examples[0].call
+        stated = ((entry.get(name), len(shape)) for name, shape in zip(call.names, call.shapes))
+        return all(
+            len(shape) == rank
+            for given, rank in stated
+            if given
+            for shape in (given.min, *given.opt, given.max)
+            if shape is not None
+        )
+
+    named = [group for group in groups if entry.keys() & set(group.examples[0].call.names)]
+    return list(filter(fits, named)) or named
 
 
 def _overridden(group: Group, entry: dict[str, ShapeOverride]) -> Range:

@@ -1,5 +1,7 @@
 """Every option, declared once with its default and its check."""
 
+# ruff: noqa: RUF009  # `_option` is a `field`
+
 import math
 import os
 import re
@@ -42,8 +44,10 @@ def _one_of(*choices: str) -> Callable[[str, Any], str]:
 
 
 def _amount(key: str, value: Any) -> float | None:
-    if value is None:
-        return None
+    return None if value is None else _size(key, value)
+
+
+def _size(key: str, value: Any) -> float:
     try:
         number = float(value)  # YAML reads 1e-3 as text
     except (TypeError, ValueError):
@@ -175,6 +179,7 @@ class Config:
     require_full_compilation: bool = _option(False, _flag)
     time_budget: float | None = _option(None, _amount)
     cache_dir: Path | None = _option(None, _folder)
+    cache_limit: float = _option(10.0, _size)
     dump_dir: Path | None = _option(None, _folder)
 
     def __init__(self, **options: Any) -> None:

@@ -121,7 +121,7 @@ class Subject(nn.Module):
             for index in roles.floats
         }
 
-        def run(weights: Sequence[torch.Tensor], inputs: Sequence[Any]) -> Any:
+        def run(weights: Sequence[Any], inputs: Sequence[Any]) -> Any:
             given = {**dict(zip(held, weights)), **dict(zip(passed, inputs)), **floats}
             given.update({index: given[at].shape[dim] for index, (at, dim) in roles.sizes.items()})
             tracing = torch.compiler.is_exporting()
@@ -136,7 +136,7 @@ class Subject(nn.Module):
 
 
 class _AtSourceLines(fx.Interpreter):
-    """Runs each node in a frame that bears the user's file and line, where capture looks for them."""
+    """Runs each node in a frame that bears the user's file and line, for capture to find."""
 
     def run_node(self, node: fx.Node) -> Any:
         def call(run: Callable[[fx.Node], Any]) -> Any:

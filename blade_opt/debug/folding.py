@@ -1,11 +1,10 @@
 """Folding a plan's ops by cluster and by module, so that no view has more than a few boxes."""
 
 import math
-import os
 from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, takewhile
 
 from blade_opt.plan import Cluster, Fallback, Origin, Plan, Step
 
@@ -87,7 +86,8 @@ def _cluster(cluster: Cluster) -> Box:
 
 
 def _shared_path(boxes: list[Box]) -> tuple[str, ...]:
-    return tuple(os.path.commonprefix([box.path for box in boxes]))  # it takes any sequences
+    levels = map(set, zip(*(box.path for box in boxes)))
+    return tuple(level.pop() for level in takewhile(lambda level: len(level) == 1, levels))
 
 
 def _fold(label: str, boxes: list[Box]) -> Box:

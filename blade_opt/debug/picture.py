@@ -39,7 +39,7 @@ def views(box: Box, trail: tuple[Box, ...] = ()) -> Iterator[View]:
 
 def _view(box: Box, trail: list[Box]) -> View:
     owners = {inner: child for child in box.children for inner in child.inside}
-    graph = nx.DiGraph()
+    graph: nx.DiGraph = nx.DiGraph()
     graph.add_nodes_from(box.children)
     graph.add_edges_from(
         (owners[source], owner)

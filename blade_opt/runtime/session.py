@@ -55,7 +55,7 @@ class Session:
     device: torch.device
     plan: Plan = field(default_factory=Plan)
     stretches: list[Any] = field(default_factory=list)  # of Stretch, which refers back here
-    keep_alive: list[Any] = field(default_factory=list)  # what a TorchScript graph calls by key
+    keep_alive: list[Any] = field(default_factory=list)  # for TorchScript's keys, and for `save`
     lazy: LazyState = field(default_factory=LazyState)
     bypass: _Bypass = field(default_factory=_Bypass)
     has_state: bool = False  # whether calls change the module

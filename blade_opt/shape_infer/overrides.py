@@ -8,7 +8,7 @@ from blade_opt.shape_infer.observed import Group, Observed
 
 
 def set_ranges(observed: Observed, entries: tuple[dict[str, ShapeOverride], ...]) -> None:
-    """Gives each group its ranges: one per entry that names an input of it, or else the samples'."""
+    """Gives each group its ranges: one per entry that names an input of it, or the samples'."""
     known = {name for example in observed.examples for name in example.call.names}
     for name in (name for entry in entries for name in entry):
         if name not in known:

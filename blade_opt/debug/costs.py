@@ -1,10 +1,11 @@
 """Reading a profile: what each reason for staying in Torch costs."""
 
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from blade_opt.plan import Fallback, Plan, Profile, Reason
+from blade_opt.plan import Fallback, Origin, Plan, Profile, Reason
 
 _MAX_ROWS = 40
 
@@ -15,15 +16,17 @@ def fallback_costs(plan: Plan, profile: Profile | None) -> list[dict[str, Any]]:
     Ops that run in Python or TorchScript cannot be timed one by one. Their reasons are marked
     `outside_graphs`, and each is given all the time that no graph accounts for.
     """
-    spent = {(s.name, s.origin): s.milliseconds for s in profile.steps} if profile else {}
-    in_graphs = {(step.name, step.origin) for flow in plan.flows for step in flow}
-    in_graphs.update(spent, *(zip(each.ops, each.origins) for each in plan.clusters))
+    spent: dict[Hashable, float] = defaultdict(float)
+    for step in profile.steps if profile else ():
+        spent[_key(step.name, step.origin)] += step.milliseconds
+    in_graphs = {_key(step.name, step.origin) for flow in plan.flows for step in flow}
+    in_graphs.update(spent, *(map(_key, each.ops, each.origins) for each in plan.clusters))
     by_reason: dict[str, list[Fallback]] = defaultdict(list)
     for each in plan.fallbacks:
         by_reason[each.explain()].append(each)
     costs = []
     for reason, left in by_reason.items():
-        keys = {(each.op, each.origin) for each in left}
+        keys = {_key(each.op, each.origin) for each in left}
         outside = not keys <= in_graphs and left[0].reason is not Reason.NO_SAMPLE
         timed = sum(spent.get(key, 0.0) for key in keys)
         costs.append(
@@ -40,6 +43,11 @@ def fallback_costs(plan: Plan, profile: Profile | None) -> list[dict[str, Any]]:
     return sorted(costs, key=lambda each: (each["milliseconds"] or 0, each["count"]), reverse=True)
 
 
+def _key(name: str, origin: Origin | None) -> Hashable:
+    """The graphs of a saved file keep only each op's innermost module."""
+    return name, origin and (origin.source, origin.module)
+
+
 def _unaccounted(profile: Profile) -> float:
     return max(0.0, profile.milliseconds - sum(step.milliseconds for step in profile.steps))
 
@@ -53,13 +61,13 @@ class ProfileTable:
 
     def __repr__(self) -> str:
         backends = {cluster.name: cluster.backend for cluster in self.plan.clusters}
-        reasons = {(each.op, each.origin): each.explain() for each in self.plan.fallbacks}
+        reasons = {_key(each.op, each.origin): each.explain() for each in self.plan.fallbacks}
         rows: dict[str, float] = defaultdict(float)
         for step in self.profile.steps:
             if step.origin is None:
                 rival = "" if step.in_torch is None else f" (Torch takes {step.in_torch:.3f} ms)"
                 label = f"{step.name} on {backends.get(step.name)}{rival}"
-            elif reason := reasons.get((step.name, step.origin)):
+            elif reason := reasons.get(_key(step.name, step.origin)):
                 label = f"{step.name} ({step.origin.source}): {reason}"
             else:
                 label = "views, sizes and copies between clusters"

@@ -1,6 +1,7 @@
 """What a dump holds: a dry run, each pass, failed clusters and the ranges as YAML."""
 
 import copy
+import json
 import os
 import subprocess
 import sys
@@ -9,12 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from typer.testing import CliRunner
 
 import blade_opt
 from blade_opt import debug
 from blade_opt.backends.base import BuildError
 from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.debug import reproduce
+from blade_opt.debug.__main__ import app
 from blade_opt.debug.costs import fallback_costs
 from blade_opt.plan import Fallback, Origin, Plan, Profile, Reason, Timed
 from tests.debug.support import blocks, convert_tanh_as
@@ -121,6 +124,23 @@ def test_live_traffic_gives_the_yaml_that_covers_it(wrap, tmp_path, caplog):
     wider = blade_opt.optimize(module, samples, tmp_path / "covering.yaml")
     for x in outside:
         check(wider, module, x)
+
+
+def test_a_saved_file_is_dumped_as_it_is(monkeypatch, tmp_path):
+    fast, x = optimize(blocks(2), torch.randn(2, 8), **OPTIONS), torch.randn(2, 8)
+    monkeypatch.chdir(tmp_path)
+    blade_opt.save(fast, "model.blade")
+    torch.save(x, "x.pt")
+    monkeypatch.setattr(OnnxRuntime, "build", lambda *_: pytest.fail("an engine was built"))
+    for extra in ("", "--inputs x.pt"):
+        done = CliRunner().invoke(
+            app, f"dump model.blade --out dump {extra}", catch_exceptions=False
+        )
+        data = json.loads(Path("dump/report.json").read_text())
+        assert done.exit_code == 0 and layout(data) == layout(report(fast))
+    assert data["fallback_costs"][0]["milliseconds"] and data["clusters"][0]["milliseconds"]
+    assert "aten::gelu" in Path("dump/report.html").read_text(encoding="utf-8")
+    assert debug.compare(blade_opt.load("model.blade"), x).compared == 1
 
 
 def test_endless_new_shapes_are_covered_but_not_all_listed():

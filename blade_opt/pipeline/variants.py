@@ -9,7 +9,6 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from blade_opt.calls import repeats_in
-from blade_opt.ir.guards import guard_of
 from blade_opt.ir.host_ops import laid_out, on_copies
 from blade_opt.ir.nodes import (
     PURE_NAMESPACES,
@@ -20,7 +19,6 @@ from blade_opt.ir.nodes import (
     is_constant,
     is_random,
     packet,
-    placeholders,
     reads_data,
     replace,
     tensors_in,
@@ -29,9 +27,9 @@ from blade_opt.ir.nodes import (
 from blade_opt.ir.region import Region
 from blade_opt.passes.partition import Partition, can_take_scalars
 from blade_opt.pipeline.building import Part
+from blade_opt.pipeline.caching import place_all
 from blade_opt.pipeline.context import Context, fallback
 from blade_opt.pipeline.culprits import Failure
-from blade_opt.pipeline.placement import place
 from blade_opt.pipeline.regions import Captured
 from blade_opt.plan import Reason
 from blade_opt.runtime.dispatch import Dispatcher, Variant
@@ -52,21 +50,17 @@ def build_dispatcher(
 
 
 def _build_variant(region: Region, context: Context) -> Variant:
-    known_guards = len(region.env.guards) if region.env else 0
     on_host = {node: _host_reason(node, context.device) for node in calls_in(region.graph)}
     partition = Partition(region.graph, lambda node: on_host[node] is None, context.device)
     whole = Part(region.graph, [c.leaves for c in region.samples], region.bounds, context.device)
     context.steps.expect(len(partition.pieces))
-    stretches = []
-    for part in whole.inside(partition.pieces):
-        stretches.append(place(part, context))
-        context.steps.finish_one()
+    stretches, late_guard = place_all(region, whole.inside(partition.pieces), context)
     graph = partition.stitch(partition.pieces)
     _drop_needless_layouts(graph)
     return Variant(
         region.kind,
         region.guards,
-        guard_of(value(placeholders(region.graph)), region.env, since=known_guards),
+        late_guard,
         graph,
         stretches,
         region.output,

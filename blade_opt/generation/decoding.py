@@ -96,7 +96,7 @@ class Decoding:
             return self.regions.prefix(*self.prefix_inputs(done))
         logits, entry = self.regions.step(*self.step_inputs(done))
         self.cache.index_copy_(0, self.search.position[0, :1], entry[None])
-        return logits
+        return logits[:, : self._spec.vocabulary]
 
     def advance(self, done: int) -> None:
         self.search.advance(self.logits(done))

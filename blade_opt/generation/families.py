@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from blade_opt.errors import BladeError
 from blade_opt.generation.norm import ClampingLayer, ClampingNorm
@@ -98,6 +99,14 @@ class _Bart(Family):
     def prepare_step(self, position: Callable[[], Tensor]) -> None:
         decoder = self.model.model.decoder
         decoder.embed_positions = _EmbeddingAt(decoder.embed_positions, position)
+
+    def cut_kernels(self) -> bool:
+        """Fast products need a multiple of 16 columns. The loop skips the logits that this adds."""
+        head, spare = self.model.lm_head, -self.model.lm_head.out_features % 16
+        if spare and type(head) is nn.Linear and head.bias is None:
+            head.weight = nn.Parameter(pad(head.weight, (0, 0, 0, spare)), requires_grad=False)
+            self.model.final_logits_bias = pad(self.model.final_logits_bias, (0, spare))
+        return False
 
 
 class _EmbeddingAt(nn.Module):

@@ -8,11 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blade_opt.generation import attention
+from blade_opt.generation import attention, products
 from blade_opt.generation.beams import BeamSearch
 from blade_opt.generation.norm import ClampingNorm
 from blade_opt.generation.search import Search
 from blade_opt.generation.settings import resolve
+from blade_opt.kernels.products import linear
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -31,13 +32,14 @@ def test_in_the_interpreter():
 
 
 @runs_kernels
-@pytest.mark.parametrize(("position", "biased"), [(0, True), (5, False), (140, True)])
-def test_attention(position, biased):
+@pytest.mark.parametrize(("position", "biased"), [(0, True), (5, False), (35, True)])
+def test_attention(position, biased, monkeypatch):
+    monkeypatch.setattr("blade_opt.generation.kernels.attention._BLOCKS", {True: (256, 256)})
     torch.manual_seed(0)
     with torch.device(DEVICE):
         query, key, value = torch.randn(2, 3, 3, 2, 12).unbind(2)
-        cache, positions = torch.randn(150, 4, 2, 3, 2, 12), torch.full((2, 3), position)
-        ancestry = torch.randint(3, (2, 3, 150), dtype=torch.int32)
+        cache, positions = torch.randn(40, 4, 2, 3, 2, 12), torch.full((2, 3), position)
+        ancestry = torch.randint(3, (2, 3, 40), dtype=torch.int32)
         table = torch.randn(9, 2) if biased else None
         keys, values = torch.randn(2, 2, 2, position + 3, 12)
         mask = torch.arange(position + 3) >= torch.tensor([[0], [position]])
@@ -63,6 +65,21 @@ def test_norm(dtype):
     hidden, normed = norm.both(hidden)
     torch.testing.assert_close(normed, expected, atol=2e-3, rtol=2e-3)
     assert torch.equal(hidden, clamped)
+
+
+@runs_kernels
+@pytest.mark.parametrize("tile", products.TILES, ids=str)
+def test_thin_product(tile):
+    torch.manual_seed(0)
+    rows = tile[0] + 1
+    source, weight, bias, residual = (
+        torch.randn(shape, device=DEVICE).half() / 4
+        for shape in ((rows, 1, 768), (32, 768), (32,), (rows, 1, 32))
+    )
+    rest = (bias, residual, "gelu") if tile[1] <= 8 else (None, None, "")
+    actual = products._thin_linear(tile, source, weight, *rest, None, [])
+    expected = linear(source, weight, *rest, None, [])
+    torch.testing.assert_close(actual, expected, atol=1e-2, rtol=1e-2)
 
 
 @runs_kernels

@@ -16,9 +16,15 @@ _CHUNK = 2048
 _TIMES = 128  # of the history, read at once
 
 
+@triton.jit
+def _chunk_of(logits, stride, tokens, VOCABULARY: tl.constexpr):
+    own = logits + tl.program_id(0).to(tl.int64) * stride
+    return tl.load(own + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
+
+
 @triton.jit(do_not_specialize=["capacity"])
 def _survey(
-    logits, positions, history, peaks, totals, seen, banned, capacity,
+    logits, stride, positions, history, peaks, totals, seen, banned, capacity,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, TIMES: tl.constexpr, NGRAM: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
@@ -31,7 +37,7 @@ def _survey(
     first = row.to(tl.int64) * VOCABULARY
     if peaks is not None:
         tokens = chunk * CHUNK + tl.arange(0, CHUNK)
-        scores = tl.load(logits + first + tokens, tokens < VOCABULARY, float("-inf")).to(tl.float32)
+        scores = _chunk_of(logits, stride, tokens, VOCABULARY)
         peak = tl.maximum(tl.max(scores, 0), -1e30)
         tl.store(peaks + row * tl.num_programs(1) + chunk, peak)
         tl.store(totals + row * tl.num_programs(1) + chunk, tl.sum(tl.exp(scores - peak), 0))
@@ -55,7 +61,7 @@ def _survey(
 
 @triton.jit(do_not_specialize=["forced_first", "forced_last"])
 def _keep_best(
-    logits, positions, limits, is_end, peaks, totals, beam_scores, seen, banned,
+    logits, stride, positions, limits, is_end, peaks, totals, beam_scores, seen, banned,
     best_scores, best_tokens, penalty, forced_first, forced_last,
     VOCABULARY: tl.constexpr, CHUNK: tl.constexpr, CHUNKS: tl.constexpr, KEEP: tl.constexpr,
     OVERLAP: tl.constexpr,
@@ -65,7 +71,7 @@ def _keep_best(
     places = tl.arange(0, CHUNK)
     tokens = chunk * CHUNK + places
     known, at = tokens < VOCABULARY, row.to(tl.int64) * VOCABULARY + tokens
-    scores = tl.load(logits + at, known, float("-inf")).to(tl.float32)
+    scores = _chunk_of(logits, stride, tokens, VOCABULARY)
     length = tl.load(positions + row) + 1
     if peaks is not None:
         each = tl.arange(0, CHUNKS)
@@ -119,17 +125,17 @@ class Shortlist:
                 marks.zero_()
 
     def fill(self, logits: Tensor, search: Search) -> None:
-        settings, logits = search.settings, logits.contiguous()
+        settings = search.settings
         if any(each is not None for each in (*self._softmax, *self._marks)):
             launch(
                 _survey, self._grid,
-                logits, search.position, search.history, *self._softmax, *self._marks,
+                logits, logits.stride(0), search.position, search.history, *self._softmax, *self._marks,
                 len(search.times), search.vocabulary, self._chunk, _TIMES, settings.ngram,
             )  # fmt: skip
         forced = (-1 if t is None else t for t in (settings.forced_first, settings.forced_last))
         launch(
             _keep_best, self._grid,
-            logits, search.position, search.limits, search.is_end, *self._softmax,
+            logits, logits.stride(0), search.position, search.limits, search.is_end, *self._softmax,
             self._beam_scores, *self._marks, self.scores, self.tokens,
             settings.repetition_penalty, *forced, search.vocabulary, self._chunk,
             triton.next_power_of_2(self._grid[1]), self.scores.shape[2],

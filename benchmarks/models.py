@@ -11,6 +11,9 @@ from blade_opt import Sample
 def with_real_statistics(module: nn.Module, images: torch.Tensor) -> nn.Module:
     """Fits the batch norms to some images. Without that, random weights make values explode."""
     norms = [each for each in module.modules() if isinstance(each, nn.BatchNorm2d)]
+    for path, layer in module.named_modules():  # as after training; else rounding errors explode
+        if path.endswith("bn3"):
+            layer.weight.data.fill_(0.2)
     module.eval()
     for norm in norms:
         norm.train().momentum = 1.0

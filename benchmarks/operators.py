@@ -157,7 +157,9 @@ def write_table(results: Path, page: Path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path, help="a file to append one line per operator to")
+    parser.add_argument(
+        "results", type=Path, help="gets one line per operator; a second run resumes"
+    )
     parser.add_argument("--device", default="cpu", choices=BACKENDS)
     parser.add_argument("--samples", type=int, default=10**6, help="per operator in float32")
     parser.add_argument("--part", default="0/1", help="such as 2/8, to share the work")
@@ -170,8 +172,10 @@ def main():
     logging.getLogger("blade_opt").setLevel(logging.ERROR)
     part, parts = map(int, options.part.split("/"))
     chosen = [op for op in operators() if not options.only or op.full_name in options.only]
-    faults = 0
-    for op in chosen[part::parts]:
+    options.results.touch()
+    rows = map(json.loads, options.results.read_text().splitlines())
+    faults, done = 0, {row["name"] for row in rows if row["device"] == options.device}
+    for op in (op for op in chosen[part::parts] if op.full_name not in done):
         outcome = try_operator(op, options.device, options.samples)
         with options.results.open("a") as file:
             print(json.dumps({"device": options.device, **asdict(outcome)}), file=file)

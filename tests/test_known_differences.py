@@ -20,7 +20,7 @@ ON_FLOATS = {
     "clamp": lambda x: x.clamp(-1, 1),
     "hardswish": F.hardswish,
     "maximum": lambda x: torch.maximum(x, x.flip(0)),
-    "topk": lambda x: x.topk(2).values,
+    "topk": lambda x: x.topk(2).values + 1,
     "softmax": lambda x: x.softmax(1),
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,

@@ -104,6 +104,15 @@ def test_result_is_a_snapshot_and_nothing_else_changes():
     check(fast, untouched, x, engines=False)
 
 
+def test_a_closure_over_the_module_is_part_of_the_snapshot():
+    module, x = Net(None), torch.randn(3, 8)
+    module.body = lambda m, x: module.a(x)
+    expected, fast = module(x).detach(), optimize(module, x[:2])
+    module.a.weight.data.zero_()
+    assert_close((fast(x[:2]), fast(x)), (expected[:2], expected))
+    assert engine_calls(fast) == 1
+
+
 def test_edits_to_the_result_are_refused():
     fast = optimize(nn.Linear(8, 8).eval(), torch.randn(2, 8))
     edits = [

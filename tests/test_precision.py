@@ -8,7 +8,12 @@ from tests.support import Net, check, optimize, report
 
 
 def mlp(width=64):
-    layers = [nn.Linear(width, width), nn.GELU(), nn.Linear(width, width), nn.LayerNorm(width)]
+    layers = [
+        nn.Linear(width, 2 * width),
+        nn.GELU(),
+        nn.Linear(2 * width, width),
+        nn.LayerNorm(width),
+    ]
     return nn.Sequential(*layers).eval()
 
 

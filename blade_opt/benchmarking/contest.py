@@ -63,6 +63,8 @@ class Contest:
         self._whole_pass, self._error = whole_pass, error
         self.functions: dict[str, Function] = {}
         self.results: dict[str, Result] = {}
+        with torch.no_grad():  # also loads the libraries that every rival shares
+            self._expected = self._run(module, calls[-1:])
 
     @torch.no_grad()
     def enter(self, name: str, prepare: Prepare) -> None:
@@ -77,7 +79,7 @@ class Contest:
             self._megabytes_held()
             for _ in range(_WARM_PASSES):
                 actual = self._run(function, self.calls)
-            result.error = self._error(actual, self._run(self.module, self.calls[-1:]))
+            result.error = self._error(actual, self._expected)
         except blade_opt.BladeError:
             raise
         except Exception as error:  # a peer may fail on a model in any way

@@ -1,8 +1,10 @@
 """A private copy of the user's module, which later edits to the original cannot reach."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Iterator
+from types import CellType, FunctionType
 from typing import Any
 
 import torch
@@ -46,6 +48,7 @@ def snapshot(module: nn.Module) -> nn.Module:
                 memo[id(attribute)] = attribute
     result = copy.deepcopy(module, memo)
     for each in result.modules():
+        vars(each).update({name: _rebound(item, memo) for name, item in vars(each).items()})
         for key, hook in list(vars(each).get("_forward_pre_hooks", {}).items()):
             if isinstance(hook, _REPARAMETRIZATIONS) and not each.training:
                 hook.remove(each)  # it would compute the same weight again on every call
@@ -55,6 +58,22 @@ def snapshot(module: nn.Module) -> nn.Module:
         if isinstance(each, nn.RNNBase):
             each.flatten_parameters()
     return result
+
+
+def _rebound(attribute: Any, memo: dict[int, Any]) -> Any:
+    """A function such as `lambda x: self.layer(x)` would still reach the original's weights."""
+    if not isinstance(attribute, FunctionType) or not attribute.__closure__:
+        return attribute
+    held = inspect.getclosurevars(attribute).nonlocals
+    cells = tuple(
+        CellType(memo[id(held[name])]) if id(held.get(name)) in memo else cell
+        for name, cell in zip(attribute.__code__.co_freevars, attribute.__closure__)
+    )
+    rebound = FunctionType(
+        attribute.__code__, attribute.__globals__, None, attribute.__defaults__, cells
+    )
+    rebound.__kwdefaults__ = attribute.__kwdefaults__
+    return functools.update_wrapper(rebound, attribute) if vars(attribute) else rebound
 
 
 def _can_copy(attribute: Any) -> bool:

@@ -4,7 +4,8 @@ import importlib
 import importlib.util
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -21,6 +22,14 @@ TUNABLES: dict[Any, "Tunable"] = {}
 
 class _Tuning(threading.local):
     active = False  # an implementation may then decline with NotImplementedError
+
+    @contextmanager
+    def trying(self) -> Iterator[None]:
+        self.active = True
+        try:
+            yield
+        finally:
+            self.active = False
 
 
 tuning = _Tuning()

@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -32,20 +33,34 @@ def tune(graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: tor
     graphs = GraphStore(device)
     for sample in samples:
         problems = _untimed_problems(graph, sample)
-        trials: dict[Implementation, list[tuple[Problem, int]]] = defaultdict(list)
-        for key, (tunable, _) in problems.items():
-            for index, implementation in enumerate(tunable.implementations):
-                trials[implementation].append((key, index))
-        torch.cuda.synchronize(device)
-        with ThreadPoolExecutor(_COMPILERS) as pool:  # the first run of a kernel compiles it
-            passed = list(pool.map(partial(_passing, problems), trials.values()))
-        times: dict[Problem, dict[int, float]] = defaultdict(dict)
-        for run, keys in zip(trials, passed):
-            for key, index in keys:
-                times[key][index] = _microseconds(run, problems[key][1], graphs)
-        for (name, size), measured in times.items():
-            CHOICES.setdefault(name, {})[size] = min(measured, key=measured.__getitem__)
-            _log.debug("%s at %d: %s", name, size, {i: round(t, 1) for i, t in measured.items()})
+        _compile(problems, device)
+        for (name, size), (tunable, calls) in problems.items():
+            times = {
+                index: _microseconds(implementation, calls, graphs)
+                for index, implementation in enumerate(tunable.implementations)
+                if _agrees(tunable, implementation, calls[0])
+            }
+            CHOICES.setdefault(name, {})[size] = min(times, key=times.__getitem__, default=0)
+            _log.debug("%s at %d: %s", name, size, {i: round(t, 1) for i, t in times.items()})
+
+
+def _compile(problems: Problems, device: torch.device) -> None:
+    """Runs each tile size of a Triton kernel once, side by side, since that compiles it."""
+    first_calls: dict[Implementation, Calls] = defaultdict(list)
+    for tunable, calls in problems.values():
+        for implementation in tunable.implementations:
+            if isinstance(implementation, partial):
+                first_calls[implementation].append(calls[0])
+
+    def run(implementation: Implementation) -> None:
+        for args in first_calls[implementation]:
+            with suppress(Exception), tuning.trying():  # `_agrees` meets it again, and logs it
+                implementation(*args)
+
+    torch.cuda.synchronize(device)
+    with ThreadPoolExecutor(_COMPILERS) as pool:
+        list(pool.map(run, first_calls))
+    torch.cuda.synchronize(device)
 
 
 def _untimed_problems(graph: fx.Graph, sample: Sequence[torch.Tensor]) -> Problems:
@@ -63,20 +78,15 @@ def _untimed_problems(graph: fx.Graph, sample: Sequence[torch.Tensor]) -> Proble
     return found
 
 
-def _passing(problems: Problems, trials: list[tuple[Problem, int]]) -> list[tuple[Problem, int]]:
-    tuning.active = True  # for this worker thread only
-    return [(key, i) for key, i in trials if _agrees(problems[key][0], i, problems[key][1][0])]
-
-
-@torch.no_grad()
-def _agrees(tunable: Tunable, index: int, args: tuple[Any, ...]) -> bool:
-    """Also on a NaN, which some libraries' fused activations turn into zero."""
-    implementation = tunable.implementations[index]
+def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, ...]) -> bool:
+    """Also on a NaN, which a library's fused activation might turn into zero."""
     spoiled = args[0].clone()
     spoiled[(0,) * spoiled.dim()] = torch.full((), math.nan, device=spoiled.device)
     try:
         for given in (args, (spoiled, *args[1:])):
-            actual, expected = implementation(*given), tunable.implementations[0](*given)
+            with tuning.trying():
+                actual = implementation(*given)
+            expected = tunable.implementations[0](*given)
             narrow = any(tensor.dtype.itemsize == 1 for tensor in tensors_in((args, actual)))
             widened = [
                 [tensor.float() for tensor in tensors_in(each)] for each in (actual, expected)

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, remove_dead, value
 from blade_opt.ir.program import call_target, interpret
 from blade_opt.kernels.products import FP8, FP8_MAX, int8_linear, linear, quantize
-from blade_opt.passes.fusion.matching import calls_of, constants, stands_for
+from blade_opt.passes.fusion.matching import calls_of, constants, is_call, only_user, stands_for
 
 _FP8_HEADROOM = 4.0  # free, since FP8's relative precision does not depend on the scale
 _INT8_HEADROOM = 1.5
@@ -24,6 +24,25 @@ def candidates(graph: fx.Graph, precision: str) -> list[fx.Node]:
         if held and held[0].dim() == 2 and value(node).dtype in dtypes:
             found += [node] * all(n >= _LEAST_WIDTH and n % 16 == 0 for n in held[0].shape)
     return found
+
+
+def units(layers: Sequence[fx.Node], precision: str) -> list[list[fx.Node]]:
+    """The groups of layers that pay only together, without those that cannot pay.
+
+    Casting to FP8 is free at the end of a norm or of another FP8 layer. Elsewhere it is a pass
+    over the input, which only a layer that widens that input earns back.
+    """
+    if precision == "int8":
+        return [[node] for node in layers]
+    groups: dict[fx.Node, list[fx.Node]] = {}
+    for node in layers:
+        source: Any = node.args[0]
+        before = source.args[0] if is_call(source, aten.gelu, aten.relu, aten.silu) else None
+        if before in groups and only_user(before) and only_user(source):
+            groups[before].append(node)
+        elif value(node).shape[-1] > value(source).shape[-1]:
+            groups[node] = [node]
+    return list(groups.values())
 
 
 def calibrate(

@@ -1,5 +1,6 @@
 """Finding the few ops that make a cluster fail, so that the rest can stay in engines."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 
 from torch import fx
@@ -52,7 +53,12 @@ class CulpritSearch:
         for half in (nodes[:middle], nodes[middle:]):
             if found := self._failure([node for node in half if node not in self._culprits]):
                 self._blame([node for node in half if node not in self._culprits], found)
-        if len(self._culprits) == before and not known:  # only the whole fails, so cut it in two
+        if len(self._culprits) > before or known:
+            return
+        if failure[0] is Reason.DISAGREES:  # rounding adds up, and the earliest grows the most
+            kept = bisect_left(range(middle), True, 1, key=lambda n: not self._failure(nodes[n:]))
+            self._culprits.update(dict.fromkeys(nodes[:kept], failure))
+        else:  # only the whole fails to build, so cut it in two
             computing = [node for node in nodes if is_computing(node)] or list(nodes)
             self._culprits[computing[len(computing) // 2]] = failure
 

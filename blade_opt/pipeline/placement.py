@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 import torch
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from blade_opt.backends.base import Backend
 from blade_opt.calls import Shapes, shapes_of, volume
 from blade_opt.errors import summarize
 from blade_opt.ir.nodes import placeholders, value
@@ -15,6 +15,7 @@ from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.forms import Forms
 from blade_opt.pipeline.layouts import lay_out, torch_layout
 from blade_opt.plan import Placement, Reason
+from blade_opt.runtime.cuda_graphs import GraphStore
 from blade_opt.runtime.session import Miss
 from blade_opt.runtime.stretch import Layout, Stretch
 from blade_opt.timing import Schedule, percentile, race
@@ -22,18 +23,18 @@ from blade_opt.timing import Schedule, percentile, race
 _SCHEDULE = Schedule(iterations=3, warmup=1, duration=0.03)
 _CLOSE_RACE = Schedule(iterations=6, warmup=0, duration=0.1)
 _CLOSE = 1.15  # rivals within this ratio are timed again, for longer
-_MARGIN = 1.02  # a later candidate must win by this much, so noise does not pick among equals
+_MARGIN = 1.01  # a later candidate must win by this much, so noise does not pick among equals
 _MAX_TIMED_SHAPES = 6
 # A second backend is tried only where a stretch takes this long, and this share of the module.
 _WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.5}
-_WORTH_COMPILING_SHARE = 0.25
+_WORTH_COMPILING_SHARE = 0.1
 
 
 def place(part: Part, context: Context) -> Stretch:
     name = context.name("stretch")
     ranges = ranges_of(placeholders(part.graph), part.bounds)
     hot = list(dict.fromkeys(shapes for extent in ranges for shapes in extent.opt))
-    timed = _timed_inputs(part, hot)
+    timed, replays = _timed_inputs(part, hot), _shapes_repeat(part)
     forms = Forms(part, context)
     plain = torch_layout(part, context, Reason.NO_BACKEND if part.samples else Reason.NO_SAMPLE)
     candidates = _candidates(part, timed, plain, forms, context) if part.samples else []
@@ -42,9 +43,18 @@ def place(part: Part, context: Context) -> Stretch:
     else:
         context.steps.show(f"Timing {name}")
         rivals = [torch_layout(part, context, Reason.SLOWER), *(c for c in candidates if c.engines)]
-        choices = {at: _fastest(name, rivals, inputs, context) for at, inputs in timed.items()}
+        choices = {
+            at: _fastest(name, rivals, inputs, replays, context) for at, inputs in timed.items()
+        }
     dtypes = [fake.dtype for fake in value(placeholders(part.graph))]
-    return Stretch(name, context.session, plain, choices, dtypes, hot)
+    return Stretch(name, context.session, plain, choices, dtypes, hot if replays else [])
+
+
+def _shapes_repeat(part: Part) -> bool:
+    """Sizes that depend on data seldom come twice, unless they are capped, as by a top-k."""
+    fakes = value(placeholders(part.graph))
+    counted = [index for index, fake in enumerate(fakes) if free_unbacked_symbols(fake.shape)]
+    return len({shapes_of([sample[i] for i in counted]) for sample in part.samples}) == 1
 
 
 def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
@@ -59,8 +69,9 @@ def _candidates(
     part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
     layouts: list[Layout] = []
+    matters = len(context.backends) > 1 and _matters(plain, timed, context)
     for backend in context.backends:
-        if not layouts or _is_worth_trying(backend, plain, timed, context):
+        if not layouts or (matters and context.seconds_left > backend.least_seconds):
             # A search takes many builds, and gains little once a backend has taken everything.
             search = all(layout.fallbacks for layout in layouts)
             for label, form in forms.for_backend(backend).items():
@@ -70,13 +81,9 @@ def _candidates(
     return layouts
 
 
-def _is_worth_trying(
-    backend: Backend, plain: Layout, timed: dict[Shapes, Inputs], context: Context
-) -> bool:
-    if context.seconds_left <= backend.least_seconds:
-        return False
+def _matters(plain: Layout, timed: dict[Shapes, Inputs], context: Context) -> bool:
     largest = timed[max(timed, key=volume)]
-    eager = percentile(race({"": partial(plain, *largest)}, context.device, _SCHEDULE)[""])
+    eager = _typical(race({"": partial(plain, *largest)}, context.device, _SCHEDULE)[""])
     least = _WORTH_COMPILING_MILLISECONDS[context.device.type]
     return eager >= max(least, _WORTH_COMPILING_SHARE * context.module_milliseconds)
 
@@ -95,33 +102,41 @@ def _checked(layout: Layout, form: Part, part: Part, context: Context) -> Layout
     return layout
 
 
-def _fastest(name: str, rivals: list[Layout], inputs: Inputs, context: Context) -> Layout:
+def _typical(timings: list[float]) -> float:
+    """Other work on the machine only ever adds time, so a low rank is steadier than the median."""
+    return percentile(timings, 10)
+
+
+def _fastest(
+    name: str, rivals: list[Layout], inputs: Inputs, replays: bool, context: Context
+) -> Layout:
     runs = {}
     for layout in rivals:
         try:
-            runs[layout.backend] = _as_served(layout, inputs, context)
+            runs[layout.backend] = _as_served(
+                layout, inputs, context.session.graphs if replays else None
+            )
         except Miss as miss:
             context.session.plan.note(f"{name}: {layout.backend} was not timed: {summarize(miss)}")
     timings = race(runs, context.device, _SCHEDULE)
-    best = min(map(percentile, timings.values()))
-    close = {key: run for key, run in runs.items() if percentile(timings[key]) <= best * _CLOSE}
+    best = min(map(_typical, timings.values()))
+    close = {key: run for key, run in runs.items() if _typical(timings[key]) <= best * _CLOSE}
     if len(close) > 1:
         for key, more in race(close, context.device, _CLOSE_RACE).items():
             timings[key] += more
-    medians = {key: percentile(each) for key, each in timings.items()}
-    chosen = next(key for key, time in medians.items() if time <= min(medians.values()) * _MARGIN)
+    times = {key: _typical(each) for key, each in timings.items()}
+    chosen = next(key for key, time in times.items() if time <= min(times.values()) * _MARGIN)
     shapes = [list(shape) for shape in shapes_of(inputs)]
-    context.session.plan.placements.append(Placement(name, shapes, medians, chosen))
+    context.session.plan.placements.append(Placement(name, shapes, times, chosen))
     return next(layout for layout in rivals if layout.backend == chosen)
 
 
-def _as_served(layout: Layout, inputs: Inputs, context: Context) -> Callable[[], object]:
+def _as_served(layout: Layout, inputs: Inputs, graphs: GraphStore | None) -> Callable[[], object]:
     """The layout as calls will meet it, with its copies and its crossings to Torch."""
     layout(*inputs)
-    graphs = context.session.graphs
     if graphs is not None:
         try:
             return partial(graphs.replay, graphs.capture(layout.for_capture(), inputs), inputs)
         except RuntimeError:  # serving will find the same, and say so
-            torch.cuda.synchronize(context.device)
+            torch.cuda.synchronize(graphs.device)
     return partial(layout, *inputs)

@@ -1,7 +1,10 @@
 """Lowering as much of a stretch as the samples allow within the tolerance."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import takewhile
+from operator import itemgetter
 
 import torch
 from torch import fx
@@ -44,22 +47,23 @@ class _Search:
     def error(self, graph: fx.Graph) -> float:
         return self._part.check(compile_graph(graph), self._expected, Tolerance(self.limit)).error
 
-    def most_that_fit(self, layers: Sequence[fx.Node], lower: Lower) -> list[fx.Node]:
-        """Ranks the layers by the error that each causes alone, and takes them while they fit."""
-        if self.error(lower(layers)) <= self.limit:
-            return list(layers)
-        alone: dict[fx.Node, float] = {}
-        for node in layers[:_MAX_RANKED]:
-            if self._context.seconds_left > 0:
-                alone[node] = self.error(lower([node]))
-        ranked = sorted(alone, key=alone.__getitem__)
-        fits, fails = 0, len(ranked) + 1
-        while fails - fits > 1:
-            count = (fits + fails) // 2
-            fits, fails = (
-                (count, fails) if self.error(lower(ranked[:count])) <= self.limit else (fits, count)
-            )
-        return ranked[:fits]
+    def most_that_fit(self, units: Sequence[list[fx.Node]], lower: Lower) -> list[fx.Node]:
+        """Ranks the units by the error that each causes alone, and takes them while they fit."""
+
+        def joined(chosen: Sequence[list[fx.Node]]) -> list[fx.Node]:
+            return [node for unit in chosen for node in unit]
+
+        if self.error(lower(joined(units))) <= self.limit:
+            return joined(units)
+        in_time = takewhile(lambda _: self._context.seconds_left > 0, units[:_MAX_RANKED])
+        alone = [(self.error(lower(unit)), unit) for unit in in_time]
+        ranked = [unit for _, unit in sorted(alone, key=itemgetter(0))]
+        too_many = bisect_left(
+            range(1, len(ranked) + 1),
+            True,
+            key=lambda count: self.error(lower(joined(ranked[:count]))) > self.limit,
+        )
+        return joined(ranked[:too_many])
 
     def report(self, precision: str, lowered: int, kept: dict[fx.Node, str]) -> None:
         plan = self._context.session.plan
@@ -84,7 +88,7 @@ def _halved(part: Part, precision: str, search: _Search) -> fx.Graph | None:
         def products_only(nodes: Sequence[fx.Node]) -> fx.Graph:
             return half_precision.lower(part.graph, dtype, nodes, None)
 
-        tried, chosen = chosen, search.most_that_fit(chosen, products_only)
+        tried, chosen = chosen, search.most_that_fit([[n] for n in chosen], products_only)
         kept.update({node: "it loses too much accuracy" for node in tried if node not in chosen})
         graph = products_only(chosen)
     search.report(precision, len(chosen), kept)
@@ -96,13 +100,14 @@ def _in_eight_bits(part: Part, precision: str, search: _Search) -> fx.Graph | No
     if precision == "fp8":  # merged layers must share one scale
         merge_linears(source)
         remove_dead(source)
-    layers = eight_bits.candidates(source, precision)
+    units = eight_bits.units(eight_bits.candidates(source, precision), precision)
+    layers = [node for unit in units for node in unit]
     peaks = eight_bits.calibrate(source, part.samples, set(layers))
 
     def lower(nodes: Sequence[fx.Node]) -> fx.Graph:
         return eight_bits.lower(source, precision, {node: peaks[node] for node in nodes})
 
-    chosen = search.most_that_fit(layers, lower) if layers else []
+    chosen = search.most_that_fit(units, lower) if layers else []
     kept = {node: "it loses too much accuracy" for node in layers if node not in chosen}
     search.report(precision, len(chosen), kept)
     return lower(chosen) if chosen else None

@@ -55,12 +55,12 @@ class Stretch:
     torch_layout: Layout  # the whole stretch in Torch, for what the chosen layout cannot take
     choices: dict[Shapes, Layout]  # measured; another shape goes with the nearest
     dtypes: list[torch.dtype]
-    hot: list[Shapes]
+    hot: list[Shapes]  # none if its shapes do not repeat, and so are not worth CUDA graphs
 
     def __post_init__(self) -> None:
         self._replays: dict[Shapes, tuple[Replay, Layout]] = {}
         self._seen: Counter[Shapes] = Counter()
-        self._capturable = self.session.graphs is not None
+        self._capturable = self.session.graphs is not None and bool(self.hot)
 
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         shapes: Shapes = tuple([tensor.shape for tensor in inputs])

@@ -10,6 +10,7 @@ from blade_opt.shape_infer.watching import Watch
 
 MAX_KINDS = 16
 MAX_HOT_SHAPES = 4
+_HOT_SHARE = 0.05  # of the calls; if no shape has that, the median one stands for all
 _MAX_COUNTED_SHAPES = 4096
 _MAX_PATHS = 8
 _MAX_DATA_SIZES = 4
@@ -84,7 +85,8 @@ class Group:
         """From the smallest to the largest of each size, with the most frequent shapes as `opt`."""
         points = [example.call.shapes for example in self.examples]
         ranked = self.counts.most_common(MAX_HOT_SHAPES)
-        if ranked[0][1] == 1 and len(self.counts) > MAX_HOT_SHAPES:
+        stands_out = ranked[0][1] > max(1, _HOT_SHARE * self._seen)
+        if not stands_out and len(self.counts) > MAX_HOT_SHAPES:
             by_volume = sorted(self.counts, key=volume)
             return hull(points, [by_volume[len(by_volume) // 2]])
         return hull(points, [shapes for shapes, count in ranked if count * 4 >= ranked[0][1]])

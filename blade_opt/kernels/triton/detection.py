@@ -12,8 +12,17 @@ def _suppress(boxes, ends, kept, threshold, BLOCK: tl.constexpr, OVERLAP: tl.con
     wait_for_inputs(OVERLAP)
     group = tl.program_id(0)
     start = tl.load(ends + group - 1, group > 0, other=0)
+    count = tl.load(ends + group) - start
+    if count <= BLOCK // 2:  # each step costs by the block, not by the count
+        _suppress_class(boxes, kept, start, count, threshold, BLOCK // 2)
+    else:
+        _suppress_class(boxes, kept, start, count, threshold, BLOCK)
+
+
+@triton.jit
+def _suppress_class(boxes, kept, start, count, threshold, BLOCK: tl.constexpr):
     at = tl.arange(0, BLOCK)
-    present = at < tl.load(ends + group) - start
+    present = at < count
     own = boxes + (start + at) * 4
     left, top = tl.load(own, present), tl.load(own + 1, present)
     right, bottom = tl.load(own + 2, present), tl.load(own + 3, present)

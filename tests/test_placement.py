@@ -1,0 +1,96 @@
+"""`backend="auto"`, Inductor, and the time budget. Timings here are scripted, never measured."""
+
+import pytest
+import torch
+from torch import nn
+from typer.testing import CliRunner
+
+import blade_opt
+from blade_opt.backends import inductor
+from blade_opt.cli import app
+from blade_opt.pipeline import finishing, placement
+from tests.support import Net, check, left_in_torch, optimize, report
+
+
+def script_timings(monkeypatch, **milliseconds):
+    def race(rivals, device, schedule):
+        for rival in rivals.values():
+            rival()
+        noise = [1, 1, 1, 1, 1, 9, 9, 9, 9, 9]  # as when another process takes the cores
+        return {
+            name: [
+                milliseconds.get(name, 0.01) * (n if name == "onnxruntime" else 1) for n in noise
+            ]
+            for name in rivals
+        }
+
+    monkeypatch.setattr(placement, "race", race)
+    monkeypatch.setattr(finishing, "race", race)
+
+
+def test_the_faster_candidate_is_kept_despite_noise(monkeypatch):
+    script_timings(monkeypatch, torch=2, onnxruntime=1)
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(module, torch.randn(2, 8))
+    check(fast, module, torch.randn(2, 8))
+    [timed] = report(fast)["placements"]
+    assert (timed["chosen"], timed["milliseconds"]) == (
+        "onnxruntime",
+        {"torch": 2, "onnxruntime": 1},
+    )
+
+
+@pytest.mark.parametrize("script", [False, True])
+@pytest.mark.parametrize(
+    "timings",
+    [{"torch": 1, "onnxruntime": 2}, {"torch": 2, "onnxruntime": 1, "fast": 3, "original": 2}],
+)
+def test_a_slower_engine_is_given_up(timings, script, monkeypatch):
+    script_timings(monkeypatch, **timings)
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(torch.jit.script(module) if script else module, torch.randn(2, 8))
+    check(fast, module, torch.randn(2, 8), engines=None)
+    assert left_in_torch(fast) == {"aten::linear": "slower"} and not report(fast)["clusters"]
+
+
+def test_a_missing_compiler_only_removes_a_candidate(monkeypatch):
+    script_timings(monkeypatch, torch=2, onnxruntime=1)
+    monkeypatch.setattr(inductor.shutil, "which", lambda name: None)
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(module, torch.randn(2, 8))
+    check(fast, module, torch.randn(2, 8))
+    assert "C++ compiler" in report(fast)["notes"][0]
+
+
+def test_inductor_over_a_range(device, randn):
+    module = Net(lambda m, x, i: (m.a(x).sigmoid() * 2)[:, i])
+    index = torch.tensor([1, 5], device=device)
+    fast = optimize(module, [(randn(n, 8), index) for n in (1, 9)], device, backend="inductor")
+    for rows in (1, 2, 9):
+        check(fast, module, randn(rows, 8), index)
+    if device == "cpu":
+        with pytest.raises(IndexError):
+            fast(randn(2, 8), index + 9)
+
+
+def test_no_time_leaves_a_working_module():
+    module = nn.Linear(8, 8).eval()
+    fast = optimize(module, torch.randn(2, 8), time_budget=0)
+    check(fast, module, torch.randn(2, 8), engines=None)
+    assert left_in_torch(fast) == {"aten::linear": "out_of_time"}
+
+
+def test_bench_command(tmp_path):
+    torch.jit.save(torch.jit.script(nn.Linear(8, 8).eval()), tmp_path / "model.pt")
+    torch.save([torch.randn(2, 8)], tmp_path / "samples.pt")
+    given = [
+        str(tmp_path / "model.pt"),
+        "--inputs",
+        str(tmp_path / "samples.pt"),
+        "--duration",
+        "0",
+    ]
+    done = CliRunner().invoke(app, ["bench", *given, "--peer", "eager", "--peer", "TorchScript"])
+    rows = {row.split("|")[1].strip(): row.split("|")[2:5] for row in done.stdout.splitlines()[2:]}
+    assert list(rows) == ["blade_opt", "eager", "TorchScript"]
+    assert all(float(p50) > 0 and float(error) < 1e-4 for p50, _, error in rows.values())

@@ -84,7 +84,7 @@ def clustering():
         partition = Partition(graph, lambda node: node.meta["joins"], CPU)
         partition.stitch(partition.pieces)
         print(
-            f"Clustering {count} nodes into {len(partition.pieces)}: {time.process_time() - start:.2f} s"
+            f"Clustering {count} nodes: {time.process_time() - start:.2f} s"
         )
 
 

@@ -18,7 +18,7 @@ SENTENCES = [
     "Nobody at the station could say when the next bus would come, so we decided to walk.",
     "Stop.",
     "A small brown dog is chasing seagulls along the beach.",
-    "The patient was told to rest, drink plenty of water and come back in a week if the fever held.",
+    "The patient was told to rest, drink plenty of water and come back if the fever held.",
 ]
 
 

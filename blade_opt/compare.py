@@ -71,7 +71,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return difference / magnitude if magnitude and math.isfinite(difference) else math.inf
 
 
-def compare(actual: Any, expected: Any, tolerance: Tolerance = Tolerance()) -> Comparison:  # noqa: B008
+def compare(actual: Any, expected: Any, tolerance: Tolerance = Tolerance()) -> Comparison:
     """Compares nested values: container types, dtypes, devices, shapes and numbers."""
     (structure, leaves), (wanted, references) = split(actual), split(expected)
     if not _alike(structure, wanted, tolerance):

@@ -46,7 +46,7 @@ class Decoder(nn.Module):
         history = state.unsqueeze(1)
         for step in range(steps):
             state = self.cell(history.mean(1) + step, state)
-            if bool(state.sum() > 0):
+            if bool(state.sum() > 0):  # noqa: SIM108
                 state = -self.up(state).abs()
             else:
                 state = self.down(state).abs() + 1

@@ -33,7 +33,7 @@ def eager(module: nn.Module, calls: Sequence[Sample]) -> Function:
     """On a GPU, with channels-last weights, which cuDNN prefers."""
     on_gpu = any(parameter.is_cuda for parameter in module.parameters())
     flat = all(parameter.dim() != 5 for parameter in module.parameters())
-    return module.to(memory_format=torch.channels_last) if on_gpu and flat else module  # type: ignore[call-overload]
+    return module.to(memory_format=torch.channels_last) if on_gpu and flat else module
 
 
 def cuda_graph(module: nn.Module, calls: Sequence[Sample]) -> Function:

@@ -158,7 +158,8 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
     """Traces with the `dynamic` sizes symbolic. `state` names storages that are not constant."""
     if kind := opaque_type(call.structure):
         raise CaptureError(f"it takes a {kind.__name__}, which cannot be guarded")
-    leaves, marks = [], []
+    leaves: list[Any] = []
+    marks: list[Any] = []
     for index, (leaf, shape) in enumerate(zip(call.leaves, call.shapes)):
         # A traced size is assumed to be 2 or more, so sizes 0 and 1 get traces of their own.
         dims = [d for d, size in enumerate(shape) if (index, d) in dynamic and size > 1]
@@ -169,7 +170,7 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
             raise CaptureError("it takes a sparse or quantized tensor")
         else:
             leaves.append(torch.empty_like(leaf))
-            marks.append(dict.fromkeys(dims, torch.export.Dim.AUTO))  # type: ignore[arg-type]
+            marks.append(dict.fromkeys(dims, torch.export.Dim.AUTO))
     found: dict[str, Any] = {}
     flat = _Flat(subject, call, found)
     try:
@@ -208,7 +209,7 @@ def _region_graph(
         if spec.kind == InputKind.USER_INPUT:
             new = graph.placeholder(f"input_{len(placeholders(graph))}")
         else:
-            tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))  # type: ignore[arg-type]
+            tensor = program.state_dict.get(spec.target, program.constants.get(spec.target))
             if not isinstance(tensor, torch.Tensor):
                 raise CaptureError("it uses a custom object")
             new = graph.create_node("get_attr", node.name)
@@ -230,17 +231,17 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, inputs: Any, blocks: list[s
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         name = getattr(node.target, "__name__", "")
         if node.op == "output":
-            return list(args[0])  # type: ignore[arg-type]
+            return list(args[0])
         if node.op == "get_attr":
             values[node] = getattr(module, node.target)
         elif name in _INLINED:
             blocks.append(name)
             start = next(i for i, arg in enumerate(args) if isinstance(arg, fx.GraphModule))
-            values[node] = _inline(graph, args[start], args[start + 1 :], blocks)  # type: ignore[arg-type]
+            values[node] = _inline(graph, args[start], args[start + 1 :], blocks)
         elif isinstance(node.target, torch._ops.HigherOrderOperator):
             raise CaptureError(f"it uses the control-flow op {name}")
         elif node.target is operator.getitem and isinstance(args[0], list):
-            values[node] = args[0][args[1]]  # type: ignore[index]
+            values[node] = args[0][args[1]]
         elif node.op == "call_function":
             values[node] = new = graph.call_function(node.target, args, dict(kwargs))
             new.meta = {key: node.meta.get(key) for key in ("val", "unbacked_bindings")}

@@ -151,7 +151,7 @@ def _rewind(value: Any, position: Any) -> None:
 def host_random_state() -> tuple[Any, str]:
     """Equal before and after code that draws from neither `random` nor `numpy.random`."""
     _, keys, *rest = np.random.get_state()
-    return random.getstate(), f"{keys[:4]}{rest}"  # type: ignore[index]
+    return random.getstate(), f"{keys[:4]}{rest}"
 
 
 @contextmanager

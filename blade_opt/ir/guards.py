@@ -40,7 +40,8 @@ def guard_of(fakes: Sequence[Any], env: ShapeEnv | None, since: int | None = Non
             place = sympy.Symbol(f"s[{index}][{dim}]", integer=True)
             if isinstance(size, torch.SymInt):
                 # `_expr` is the input's own symbol, even after tracing has tied it to another.
-                for symbol in (size.node._expr, size.node.expr):
+                own: list[Any] = [size.node._expr, size.node.expr]
+                for symbol in own:
                     if symbol.is_Symbol:
                         places.setdefault(symbol, place)
                 size = size.node.expr

@@ -25,7 +25,7 @@ def dim_order(tensor: torch.Tensor) -> tuple[int, ...]:
 
 def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """`tensor`, dense in the given order of dimensions, copied only if it must be."""
-    permuted = tensor.permute(order)
+    permuted = tensor.permute(*order) if order else tensor
     if permuted.is_contiguous():
         return tensor
     return permuted.contiguous().permute([list(order).index(d) for d in range(len(order))])

@@ -38,7 +38,7 @@ def interpret(graph: fx.Graph, inputs: Sequence[Any], step: Step = call_target) 
     for node in graph.nodes:
         args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
         if node.op == "output":
-            return list(args[0])  # type: ignore[arg-type]
+            return list(args[0])
         if node.op == "get_attr":
             values[node] = node.meta["tensor"]
         elif node.op == "call_function":

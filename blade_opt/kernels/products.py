@@ -226,7 +226,8 @@ def _int8_linear(
 
 
 int8_linear = define(
-    "int8_linear(Tensor source, Tensor steps, Tensor weight, Tensor scales, Tensor? bias) -> Tensor",
+    "int8_linear(Tensor source, Tensor steps, Tensor weight, Tensor scales, Tensor? bias) "
+    "-> Tensor",
     _int8_linear,
     lambda source, steps, weight, *rest: source.new_empty((*source.shape[:-1], weight.shape[0])),
 )

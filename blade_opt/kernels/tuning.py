@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -92,7 +93,7 @@ def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, .
                 [tensor.float() for tensor in tensors_in(each)] for each in (actual, expected)
             ]
             limit = 0.15 if narrow else Tolerance().limit(args[0].dtype) / 2
-            if problem := compare(*widened, Tolerance(limit)).problem:
+            if problem := compare(widened[0], widened[1], Tolerance(limit)).problem:
                 _log.debug("%s: %s", implementation, problem)
                 return False
     except NotImplementedError:
@@ -116,4 +117,4 @@ def _microseconds(implementation: Implementation, calls: Calls, graphs: GraphSto
         graph.replay()
         mark.record(stream)
     stream.synchronize()
-    return min(a.elapsed_time(b) for a, b in zip(marks, marks[1:])) * 1e3 / _LAUNCHES
+    return min(a.elapsed_time(b) for a, b in pairwise(marks)) * 1e3 / _LAUNCHES

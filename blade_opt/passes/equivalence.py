@@ -18,7 +18,6 @@ from blade_opt.ir.nodes import aten, is_scalar, packet, placeholders, tensors_in
 from blade_opt.ir.sizes import expression, sizes_of
 from blade_opt.shape_infer.watching import storage_key
 
-_COPIES = (aten.contiguous, aten.clone)
 _FIXED_BY_SHAPE = (aten.reshape, aten.reshape_as, aten.expand, aten.expand_as, aten.flatten)
 _IDLE_AT_SAME_SHAPE = (*_FIXED_BY_SHAPE, aten.slice, aten.repeat)
 
@@ -42,7 +41,7 @@ def generalizes(general: fx.Graph, special: fx.Graph) -> bool:
 def _number(graph: fx.Graph, substitution: dict[Any, Any], numbers: dict[Hashable, int]) -> Any:
     """Numbers the values so that equal numbers mean equal computations. Returns the graph's."""
     keys: dict[fx.Node, Hashable] = {}
-    effects = []
+    effects: list[Hashable] = []
 
     def shapes(node: Any) -> Hashable:
         fakes = tensors_in(value(node))
@@ -64,9 +63,9 @@ def _number(graph: fx.Graph, substitution: dict[Any, Any], numbers: dict[Hashabl
         if is_scalar(node):
             fake = value(node)
             keys[node] = key(fake) if type(fake) is int else expression(fake).xreplace(substitution)
-        elif node.target is laid_out or packet(node) in _COPIES:
-            keys[node] = key(source)
-        elif packet(node) in _IDLE_AT_SAME_SHAPE and shapes(node) == shapes(source):
+        elif _copies(node) or (
+            packet(node) in _IDLE_AT_SAME_SHAPE and shapes(node) == shapes(source)
+        ):
             keys[node] = key(source)
         else:
             if node.op == "get_attr":
@@ -83,6 +82,10 @@ def _number(graph: fx.Graph, substitution: dict[Any, Any], numbers: dict[Hashabl
             ):
                 effects.append(keys[node])
     raise AssertionError("a graph ends with its output")
+
+
+def _copies(node: fx.Node) -> bool:
+    return node.target is laid_out or packet(node) in (aten.contiguous, aten.clone)
 
 
 def _weight(node: fx.Node) -> Hashable:

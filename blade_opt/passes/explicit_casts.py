@@ -41,4 +41,4 @@ def _cast_inputs(node: fx.Node, dtype: torch.dtype) -> None:
         return emit(node.graph, node, aten.to.dtype, given, dtype)
 
     with node.graph.inserting_before(node):
-        node.args, node.kwargs = map_arg((node.args, node.kwargs), cast)  # type: ignore[assignment]
+        node.args, node.kwargs = map_arg((node.args, node.kwargs), cast)

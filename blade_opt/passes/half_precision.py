@@ -110,7 +110,7 @@ def lower(
         elif node in products or (node.op == "call_function" and follows(node)):
             args, kwargs = map_arg((node.args, node.kwargs), lambda given: read(given, dtype))
             if packet(node) is aten.scaled_dot_product_attention and _has_wide_mask(node):
-                args = (*args[:3], _saturated(graph, made[node.args[3]], dtype), *args[4:])  # type: ignore[index]
+                args = (*args[:3], _saturated(graph, made[node.args[3]], dtype), *args[4:])
             made[node] = emit(graph, node, node.target, *args, **kwargs)
             narrow.add(node)
         else:

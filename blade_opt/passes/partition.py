@@ -216,7 +216,7 @@ def _fed(
 
 def _dependencies(graph: fx.Graph) -> nx.DiGraph:
     """Data edges, and edges that keep the order of effects."""
-    edges = nx.DiGraph()
+    edges: nx.DiGraph = nx.DiGraph()
     edges.add_nodes_from(graph.nodes)
     edges.add_edges_from((given, node) for node in graph.nodes for given in node.all_input_nodes)
     edges.add_edges_from(pairwise(filter(is_random, calls_in(graph))))

@@ -78,7 +78,7 @@ def _inline_size(node: fx.Node) -> None:
     for user in list(node.users):
         if not is_scalar(user):
             given = map_arg((user.args, user.kwargs), lambda n: size if n is node else n)
-            user.args, user.kwargs = given  # type: ignore[assignment]
+            user.args, user.kwargs = given
 
 
 def _returns_input(node: fx.Node) -> bool:

@@ -72,9 +72,10 @@ class Part:
             actual = self.run_on_samples(run)
         except (Miss, RuntimeError) as error:
             return Comparison(float("inf"), f"it does not run: {summarize(error)}")
-        pairs = [pair for pair in zip(actual, expected) if pair[0] is not None]
         found = [
-            compare(*([side[i] for i in steady] for side in pair), tolerance) for pair in pairs
+            compare([ours[i] for i in steady], [theirs[i] for i in steady], tolerance)
+            for ours, theirs in zip(actual, expected)
+            if ours is not None
         ]
         if not found:
             return Comparison(float("inf"), "it takes none of the samples")

@@ -22,7 +22,9 @@ def describe_options(plan: Plan, config: Config) -> None:
     """Those that decide the plan, and that YAML can hold. The ranges stand for `shapes`."""
     for option in fields(config):
         given = getattr(config, option.name)
-        left_out = option.name in ("shapes", "dump_dir", "cache_dir", "cache_limit") or callable(given)
+        left_out = option.name in ("shapes", "dump_dir", "cache_dir", "cache_limit") or callable(
+            given
+        )
         if given != option.default and not left_out:
             plan.options[option.name] = list(given) if isinstance(given, tuple) else given
 

@@ -1,4 +1,4 @@
-"""Telling a cache that is filled once from state that moves, so that only the latter stays in Python."""
+"""Telling a cache that is filled once from state that moves, which must stay in Python."""
 
 import logging
 

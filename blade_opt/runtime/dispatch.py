@@ -21,7 +21,7 @@ from blade_opt.shape_infer.watching import storage_key
 from blade_opt.structure import LEAF, Leaf, Structure, flatten, opaque_type, unflatten
 
 _MAX_ROUTES = 4096
-# What Torch raises on input that it rejects. The original then runs, and raises it in its own words.
+# What Torch raises on input that it rejects. The original then runs, to raise in its own words.
 _REJECTIONS = (RuntimeError, IndexError, ValueError, ZeroDivisionError)
 
 
@@ -168,7 +168,7 @@ class Dispatcher:
             raise Miss(f"no graph was captured for {_describe(call)}")
         # Binding may have reordered keywords. Follow the leaves by binding their positions.
         positions = iter(range(len(leaves)))
-        marked = [unflatten(part, positions) if part else {} for part in structure]
+        marked: list[Any] = [unflatten(part, positions) if part else {} for part in structure]
         order = list(Call.bind(self.__signature__, *marked).leaves)
         return variant, None if order == list(range(len(leaves))) else order
 

@@ -48,7 +48,7 @@ class Converter:
         self.op = getattr(onnxscript, f"opset{dialect.opset}")
         self.weights: dict[str, torch.Tensor] = {}
         self.shared: dict[Any, Any] = {}  # results that several ops can use, such as a mask
-        self._recorder = SplittingRecorder(self.op, {})
+        self._recorder: Any = SplittingRecorder(self.op, {})  # type: ignore[abstract]
         self._weight_values: dict[Any, ir.Value] = {}
 
     def convert(self, graph: fx.Graph) -> ir.Model:
@@ -102,7 +102,7 @@ class Converter:
                 _annotate(made, value(node))
             for each in () if within else self._recorder.nodes[first:]:
                 each.name = node.name
-        return list(map_arg(results(graph), values.__getitem__))  # type: ignore[arg-type]
+        return list(map_arg(results(graph), values.__getitem__))
 
     def _call(self, node: fx.Node, values: dict[fx.Node, Any], within: tuple[Any, ...]) -> Any:
         if node.target is operator.getitem:
@@ -134,9 +134,8 @@ class Converter:
 
     def _translate(self, node: fx.Node, values: dict[fx.Node, Any]) -> Any:
         own = OWN_CONVERSIONS.get(node.target)
-        known = [
-            m for m in _library(self.dialect.opset).get_decomps(node.target) if not m.is_complex
-        ]
+        library: Any = _library(self.dialect.opset)
+        known = [each for each in library.get_decomps(node.target) if not each.is_complex]
         try:
             args, kwargs = self._promoted(
                 node, map_arg((node.args, node.kwargs), values.__getitem__)

@@ -22,9 +22,9 @@ class SplittingRecorder(OpRecorder):
         (left, left_rest), (right, right_rest) = map(self._split, args[:2])
         main = record(schema, [left, right, *args[2:]], kwargs)
         rests = [record(schema, pair, kwargs) for pair in ([left_rest, right], [left, right_rest])]
-        rest = op.Add(*rests)  # type: ignore[attr-defined]
+        rest = op.Add(*rests)
         # Beside an infinite operand the rest is NaN, where Torch has the infinity.
-        return op.Where(op.IsInf(main), main, op.Add(main, rest))  # type: ignore[attr-defined]
+        return op.Where(op.IsInf(main), main, op.Add(main, rest))
 
     def _split(self, operand: Any) -> tuple[Any, Any]:
         op: Any = self.opset

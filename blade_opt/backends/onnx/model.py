@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -86,7 +87,7 @@ def _fold_assembled_constants(graph: gs.Graph) -> None:
     """TensorRT wants axes as constants, where the op library assembles them from pieces."""
     known: dict[str, np.ndarray] = {}
     for node in graph.nodes:
-        given = [known.get(tensor.name) for tensor in node.inputs]
+        given: list[Any] = [known.get(tensor.name) for tensor in node.inputs]
         if node.op == "Constant":
             [held] = node.attrs.values()
             known[node.outputs[0].name] = np.asarray(getattr(held, "values", held))

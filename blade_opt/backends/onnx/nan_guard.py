@@ -57,7 +57,7 @@ def _keeps_finite(node: fx.Node) -> bool:
     if not all(abs(number) < float("inf") for number in numbers):
         return False
     by_number = packet(node) is aten.div and isinstance(node.args[1], int | float)
-    return packet(node) in _KEEP_FINITE or (by_number and node.args[1] != 0)
+    return packet(node) in _KEEP_FINITE or (by_number and bool(node.args[1]))
 
 
 def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:

@@ -94,9 +94,8 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
             if (blank := _blank(frozen.graph, node.output().type())) is not None:
                 node.output().replaceAllUsesWith(blank)
             frozen.graph.setInsertPoint(frozen.graph.return_node())
-    torch._C._jit_pass_constant_propagation_immutable_types(frozen.graph)
-    torch._C._jit_pass_constant_pooling(frozen.graph)
-    torch._C._jit_pass_dce(frozen.graph)
+    for clean_up in ("constant_propagation_immutable_types", "constant_pooling", "dce"):
+        getattr(torch._C, f"_jit_pass_{clean_up}")(frozen.graph)
     for node in list(_walk(frozen.graph)):  # pooling leaves some behind, in the middle of a run
         if node.kind() == "prim::Constant":
             node.moveAfter(frozen.graph.param_node())
@@ -122,7 +121,8 @@ def _call_sites(root: ScriptModule) -> dict[str, str]:
     for path, module in root.named_modules():
         graph = module._c._get_method("forward").graph if module._c._has_method("forward") else None
         for node in graph.findAllNodes("prim::CallMethod") if graph else ():
-            names, owner = [], node.inputsAt(0).node()
+            names: list[str] = []
+            owner = node.inputsAt(0).node()
             while owner.kind() == "prim::GetAttr":
                 names, owner = [owner.s("name"), *names], owner.input().node()
             if names and (source := _source(node, users_only=True)):

@@ -1,4 +1,4 @@
-"""Cutting a TorchScript graph into runs of nodes that can be traced, inside branches and loops too."""
+"""Cutting a TorchScript graph into runs that can be traced, inside branches and loops too."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

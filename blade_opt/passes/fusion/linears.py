@@ -1,6 +1,7 @@
 """Merges linear layers on one input, such as Q, K and V, and moves them to tuned kernels."""
 
 from collections import defaultdict
+from typing import Any
 
 import torch
 from torch import fx
@@ -66,5 +67,5 @@ def fuse_linears(graph: fx.Graph) -> None:
         if value(node).is_floating_point() and weight.is_contiguous():
             given = arguments(node)
             with graph.inserting_before(node):
-                rest = (given["bias"], None, "", None, [])
+                rest: Any = (given["bias"], None, "", None, [])
                 absorb(emit(graph, node, linear, given["input"], given["weight"], *rest), node)

@@ -29,7 +29,6 @@ from blade_opt.saving.stretches import pack_stretch, unpack_stretch
 from blade_opt.saving.tensors import content_digest
 from blade_opt.saving.values import Encoder
 
-_LIMIT_GIB = 10
 _LIBRARIES = ("onnx", "onnx-ir", "onnxscript", "onnx-graphsurgeon", "onnxruntime", "torchvision")
 _PLAN_LISTS = ("placements", "kept_precise", "notes")  # what placing a stretch adds to
 # The ranges stand for `shapes`, and the others do not change what is built.
@@ -56,7 +55,7 @@ class _Placer:
         self._recalled: list[str] = []  # the conditions that came with entries
         config = context.config
         folder = (config.cache_dir or default_folder()) / "engines"
-        self._store = Store(folder, int(_LIMIT_GIB * 2**30))
+        self._store = Store(folder, int(config.cache_limit * 2**30))
 
     def late_guard(self) -> Guard:
         fakes = value(placeholders(self._region.graph))
@@ -66,7 +65,7 @@ class _Placer:
     def key(self, part: Part) -> str | None:
         """None where an entry cannot stand for a build."""
         context, config = self._context, self._context.config
-        watched = config.dump_dir or context.dry_run or context.debugging
+        watched = config.dump_dir or context.dry_run
         if watched or callable(config.tolerance) or not (self._store.limit and part.samples):
             return None
         encoder = Encoder(digest)

@@ -83,9 +83,7 @@ def clustering():
         start = time.process_time()
         partition = Partition(graph, lambda node: node.meta["joins"], CPU)
         partition.stitch(partition.pieces)
-        print(
-            f"Clustering {count} nodes: {time.process_time() - start:.2f} s"
-        )
+        print(f"Clustering {count} nodes: {time.process_time() - start:.2f} s")
 
 
 CASES = {

@@ -32,6 +32,7 @@ class Part:
     samples: list[Inputs]
     bounds: list[Bounds]
     device: torch.device
+    worst: int = 0  # the sample that did worst in the last check
 
     def inside(self, pieces: Sequence[Piece]) -> list["Part"]:
         """The pieces as parts, fed with what Torch computes for them. Empty inputs are dropped."""
@@ -72,14 +73,15 @@ class Part:
             actual = self.run_on_samples(run)
         except (Miss, RuntimeError) as error:
             return Comparison(float("inf"), f"it does not run: {summarize(error)}")
-        found = [
-            compare([ours[i] for i in steady], [theirs[i] for i in steady], tolerance)
-            for ours, theirs in zip(actual, expected)
+        found = {
+            index: compare([ours[i] for i in steady], [theirs[i] for i in steady], tolerance)
+            for index, (ours, theirs) in enumerate(zip(actual, expected))
             if ours is not None
-        ]
+        }
         if not found:
             return Comparison(float("inf"), "it takes none of the samples")
-        return max(found, key=lambda each: (each.problem is not None, each.error))
+        self.worst = max(found, key=lambda i: (found[i].problem is not None, found[i].error))
+        return found[self.worst]
 
 
 @dataclass

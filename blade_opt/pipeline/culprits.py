@@ -1,7 +1,8 @@
 """Finding the few ops that make a cluster fail, so that the rest can stay in engines."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from torch import fx
 
@@ -21,7 +22,8 @@ class CulpritSearch:
     """Bisects a failed cluster. Each part gets Torch's own inputs, so it is judged alone."""
 
     def __init__(self, backend: Backend, cluster: Part, tolerance: Tolerance) -> None:
-        self._backend, self._cluster, self._tolerance = backend, cluster, tolerance
+        self._backend, self._tolerance = backend, tolerance
+        self._cluster = replace(cluster, samples=[cluster.samples[cluster.worst]])
         self._units = units_of(list(calls_in(cluster.graph)))
         self._builds = 0
         self._culprits: dict[fx.Node, Failure] = {}
@@ -35,7 +37,7 @@ class CulpritSearch:
             else:
                 spans[-1].append(node)
         few = 1 < len(spans) < _MAX_BUILDS // 4
-        return few and not any(map(self._failure, spans))
+        return few and not any(self._failures(spans))
 
     def run(self, failure: Failure) -> dict[fx.Node, Failure]:
         """The nodes at fault, in the cluster's own graph."""
@@ -72,13 +74,13 @@ class CulpritSearch:
                 self._culprits[node] = found
 
     def _failure(self, nodes: Sequence[fx.Node]) -> Failure | None:
-        if not nodes:
-            return None
+        return next(self._failures([nodes]), None)
+
+    def _failures(self, spans: Sequence[Sequence[fx.Node]]) -> Iterator[Failure | None]:
         # With culprits taken out, what is left may feed itself through them; inputs come from
         # Torch's run, so that does no harm.
-        piece = extract(with_results(nodes), self._cluster.device)
-        [part] = self._cluster.inside([piece])
-        if not piece.results or not part.samples:
-            return None
-        self._builds += 1
-        return build_checked(self._backend, part, "suspect", self._tolerance).failure
+        pieces = [extract(with_results(nodes), self._cluster.device) for nodes in spans if nodes]
+        for piece, part in zip(pieces, self._cluster.inside(pieces)):
+            if piece.results and part.samples:
+                self._builds += 1
+                yield build_checked(self._backend, part, "suspect", self._tolerance).failure

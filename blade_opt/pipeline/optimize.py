@@ -60,7 +60,9 @@ def run(
         set_ranges(observed, config.shapes or made_up.ranges(signature))
         assert runner.device is not None
         backends, missing = choose_backends(config, runner.device)
-        context = Context(Session(config, runner.device), backends, steps, started, dry_run=dry_run)
+        context = Context(
+            Session(config, runner.device), backends, steps, started, dry_run, debugging
+        )
         _start_plan(context, observed, made_up, missing)
         with same_randomness(runner.device), autocast_as(()):
             if context.measures:
@@ -102,6 +104,7 @@ def _private_copy(module: nn.Module) -> tuple[nn.Module, Runner]:
 
 def _start_plan(context: Context, observed: Observed, made_up: MadeUp, missing: list[str]) -> None:
     plan = context.session.plan
+    context.session.ranges = {kind: group.ranges for kind, group in observed.groups.items()}
     plan.notes += missing
     describing.describe_options(plan, context.config)
     describing.describe_inputs(plan, observed)

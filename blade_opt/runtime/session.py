@@ -56,6 +56,7 @@ class Session:
     plan: Plan = field(default_factory=Plan)
     stretches: list[Any] = field(default_factory=list)  # of Stretch, which refers back here
     keep_alive: list[Any] = field(default_factory=list)  # for TorchScript's keys, and for `save`
+    ranges: dict[Any, Any] = field(default_factory=dict)  # of the module's own calls, by Kind
     lazy: LazyState = field(default_factory=LazyState)
     bypass: _Bypass = field(default_factory=_Bypass)
     has_state: bool = False  # whether calls change the module

@@ -44,6 +44,13 @@ def _problem(text: str, mark: Any) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=text, problem_mark=mark)
 
 
+def _invisible_cause(mark: Any) -> str:
+    """Text copied from a web page looks right, and fails on a later line."""
+    before, found, _ = (getattr(mark, "buffer", None) or "").partition("\N{NO-BREAK SPACE}")
+    line = len(f"{before}.".splitlines())
+    return f" Line {line} has a no-break space, which is no space to YAML." if found else ""
+
+
 def read_yaml(path: Path) -> dict[Any, Any]:
     """The mapping that the file holds; an empty file is an empty mapping."""
     try:
@@ -59,7 +66,8 @@ def read_yaml(path: Path) -> dict[Any, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         opened = error.context_mark
         context = f" ({error.context}, line {opened.line + 1})" if opened else ""
-        raise ConfigError(f"{path}, line {line}: {error.problem}{context}.") from error
+        hint = _invisible_cause(error.problem_mark)
+        raise ConfigError(f"{path}, line {line}: {error.problem}{context}.{hint}") from error
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not YAML in UTF-8: {str(error).splitlines()[0]}") from error
     if not isinstance(content, dict | None):

@@ -92,11 +92,13 @@ def test_yaml_as_people_save_it(data, tmp_path):
         ("# " + "x" * 300_000, "larger than the limit"),
         ("backend: !!python/object/apply:os.getcwd []\n", "line 1"),
         ("tolerance: 0,001\n", "tolerance must be"),
+        ("backend:\xa0auto\non_miss: torch\n", "Line 1 has a no-break space"),
+        ("shapes:\n  input: {max: [4, 8], max: [9, 8]}\n", "line 2: duplicate key 'max'"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_broken_yaml(text, message, tmp_path):
-    (tmp_path / "blade.yaml").write_text(text)
+    (tmp_path / "blade.yaml").write_text(text, encoding="utf-8")
     with pytest.raises(blade_opt.ConfigError, match=message):
         blade_opt.optimize(nn.Linear(8, 8).eval(), X, tmp_path / "blade.yaml")
 

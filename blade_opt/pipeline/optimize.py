@@ -51,7 +51,7 @@ def run(
     if not isinstance(module, nn.Module):
         raise BladeError(f"optimize takes an nn.Module, not a {type(module).__name__}.")
     module = module.module if isinstance(module, OptimizedModule) else module
-    _check_module_names(module, config)
+    check_module_names(module, config)
     started, steps = time.monotonic(), Steps()
     with _one_at_a_time, quietly(), steps.bar, torch.inference_mode(False), torch.no_grad():
         own, runner = _private_copy(module)
@@ -83,7 +83,7 @@ def run(
     return fast
 
 
-def _check_module_names(module: nn.Module, config: Config) -> None:
+def check_module_names(module: nn.Module, config: Config) -> None:
     known = {name for name, _ in module.named_modules(remove_duplicate=False) if name}
     for name in config.torch_executed_modules:
         if name not in known:
@@ -207,5 +207,6 @@ def _script(frozen: Any, observed: Observed, runner: Runner, context: Context) -
     _finish(jit.as_function(frozen), rivals, observed, runner, context)
     idle = context.measures and not any(each.variants for each in context.dispatchers)
     fast = original if idle and context.config.on_miss == "torch" else frozen
+    jit.restore_attributes(fast)
     vars(fast).update({"forward": ScriptEntry(fast.forward), SESSION_ATTRIBUTE: context.session})
     return fast

@@ -1,5 +1,6 @@
 """What a user of TorchBlade or Torch-TensorRT brings along."""
 
+import io
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -106,7 +107,11 @@ class Labelled(nn.Module):
         return self.linear(x)
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m])
+def reloaded(module):
+    return torch.jit.load(io.BytesIO(torch.jit.script(module).save_to_buffer()))
+
+
+@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script, reloaded])
 def test_methods_and_attributes_stay(wrap):
     module, x = wrap(Labelled().eval()), torch.randn(2, 8)
     fast = optimize(module, x)

@@ -16,6 +16,7 @@ from blade_opt.plan import Origin
 REGION_OP = "blade_opt::region"
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\): ', re.MULTILINE)
 _CALL_SITES = "_blade_call_sites"
+_UNFROZEN = "_blade_unfrozen"  # the copy that was frozen, which shares its weights
 _TORCH = "/torch/"  # in any installation, since a saved module names files where it was made
 _SCALAR_KINDS = {"IntType", "FloatType", "BoolType", "NumberType", "StringType", "NoneType"}
 
@@ -76,12 +77,13 @@ def signature_of(module: ScriptModule) -> inspect.Signature:
 def frozen_copy(module: ScriptModule) -> ScriptModule:
     """Inlined, with weights as constants. Freezing shares weights, so it gets a copy."""
     sites = vars(module).get(_CALL_SITES) or _call_sites(module)
+    unfrozen = vars(module).get(_UNFROZEN)
     module = copy.deepcopy(getattr(module, "_actual_script_module", module)).eval()
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     methods = [name for name in module._c._method_names() if name != "forward"]
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module._c, methods))
-    vars(frozen)[_CALL_SITES] = sites
+    vars(frozen).update({_CALL_SITES: sites, _UNFROZEN: module if unfrozen is None else unfrozen})
     for node in list(_walk(frozen.graph)):
         if node.kind() == REGION_OP:  # from an earlier `optimize`
             for output, declined in zip(node.outputs(), (False, None)):
@@ -113,6 +115,14 @@ def _blank(graph: Any, kind: Any) -> Any:
     parts = [_blank(graph, each) for each in kind.elements()] if kind.kind() == "TupleType" else []
     maker = f"prim::{kind.kind().removesuffix('Type')}Construct"
     return None if any(part is None for part in parts) else _add(graph, maker, parts, kind).output()
+
+
+def restore_attributes(frozen: ScriptModule) -> None:
+    """Makes what freezing removed reachable from Python again. The graph no longer reads it."""
+    unfrozen = vars(frozen)[_UNFROZEN]
+    for name, _ in torch._C._jit_debug_module_iterators(unfrozen._c)["named_attributes"]:
+        if not hasattr(frozen, name):
+            vars(frozen)[name] = getattr(unfrozen, name)
 
 
 def _call_sites(root: ScriptModule) -> dict[str, str]:

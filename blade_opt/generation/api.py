@@ -63,6 +63,7 @@ def _prepare(model: Any, sample_inputs: Any, config: Config, device: torch.devic
             module.eval(),
             calls[name],
             config,
+            backend=_backend(config, device),
             shapes=shapes[name],
             torch_executed_modules=_paths_in(module, config.torch_executed_modules),
             time_budget=config.time_budget and config.time_budget / len(modules),
@@ -74,6 +75,15 @@ def _prepare(model: Any, sample_inputs: Any, config: Config, device: torch.devic
         if example.settings.max_length <= spec.max_length
     ]
     return Generator(optimized, {"spec": asdict(spec), "kernels": kernels, "hot": hot}, model)
+
+
+def _backend(config: Config, device: torch.device) -> str:
+    """A step is bound by reading its weights, so slower compilers would add minutes for nothing."""
+    if config.backend != "auto":
+        return config.backend
+    if device.type == "cuda":
+        return "fused"
+    return "onnxruntime" if config.precision == "model" else "auto"  # lower may be slower there
 
 
 def _spec_of(model: Any) -> Spec:

@@ -10,12 +10,13 @@ which reads only the filled part of the cache and so lets one CUDA graph serve e
 """
 
 import importlib
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from blade_opt.kernels.registry import define
+from blade_opt.kernels.registry import define, has_triton
 from blade_opt.passes.half_precision import TAKE_ANY_FLOAT
 
 
@@ -56,13 +57,29 @@ def attend_cache(
     return attend(query, keys, values, bias, scale)
 
 
-def _define(name: str, arguments: str) -> Any:
-    def launch(*args: Any) -> Tensor:
+def _cache_op_in_torch(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    cache, layer, position, ancestry, by_distance, scale = rest
+    filled = int(position[0, 0])
+    bias = cache_bias(position, ancestry[..., :filled], by_distance)
+    query, key, value = (each.to(cache.dtype) for each in (query, key, value))
+    return attend_cache(query, key, value, cache[:filled], layer, bias, scale)
+
+
+def _prompt_op_in_torch(
+    query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+) -> Tensor:
+    return attend(query.to(keys.dtype), keys, values, blocked(mask)[:, None, None], scale)
+
+
+def _define(name: str, arguments: str, in_torch: Callable[..., Tensor]) -> Any:
+    def run(query: Tensor, *rest: Any) -> Tensor:
+        if not has_triton(query.device):  # a file saved on a GPU was loaded elsewhere
+            return in_torch(query, *rest).to(query.dtype).contiguous()
         kernels = importlib.import_module("blade_opt.generation.kernels.attention")
-        return getattr(kernels, name)(*args)
+        return getattr(kernels, name)(query, *rest)
 
     schema = f"{name}(Tensor query, {arguments}) -> Tensor"
-    op = define(schema, launch, lambda query, *_: query.new_empty(query.shape))
+    op = define(schema, run, lambda query, *_: query.new_empty(query.shape))
     TAKE_ANY_FLOAT.add(op)
     return op
 
@@ -71,5 +88,8 @@ attend_cache_op = _define(
     "attend_cache",
     "Tensor key, Tensor value, Tensor cache, int layer, Tensor position, Tensor ancestry, "
     "Tensor? by_distance, float scale",
+    _cache_op_in_torch,
 )
-attend_prompt_op = _define("attend_prompt", "Tensor keys, Tensor values, Tensor mask, float scale")
+attend_prompt_op = _define(
+    "attend_prompt", "Tensor keys, Tensor values, Tensor mask, float scale", _prompt_op_in_torch
+)

@@ -11,6 +11,7 @@ from blade_opt.generation.beams import BeamSearch
 from blade_opt.generation.search import Search
 from blade_opt.generation.settings import Settings
 from blade_opt.generation.spec import Spec, bucket
+from blade_opt.kernels.registry import has_triton
 
 SHORTEST = 2  # capture treats a size of 1 as a case of its own, so lengths are padded past it
 _MAX_KERNEL_CANDIDATES = 24  # one program ranks them in its registers
@@ -49,7 +50,7 @@ class Decoding:
     def __init__(self, job: Job, regions: Regions, spec: Spec, device: torch.device) -> None:
         self.job, self.regions, self._spec = job, regions, spec
         self.cached = job.settings.use_cache or regions.prefix is None
-        self.search = _search_for(job, spec, device, regions.kernels)
+        self.search = _search_for(job, spec, device)
         self.ids = torch.zeros(job.batch, job.prompt, dtype=torch.long, device=device)
         self.mask = torch.ones_like(self.ids, dtype=torch.bool)
         prompt = (job.batch, spec.heads, job.prompt, spec.head_size)
@@ -123,10 +124,14 @@ class Decoding:
         return search.result()
 
 
-def _search_for(job: Job, spec: Spec, device: torch.device, kernels: bool) -> Search:
+def _search_for(job: Job, spec: Spec, device: torch.device) -> Search:
     settings = job.settings
     kind: Any = BeamSearch if settings.beam_search else Search
-    if kernels and not settings.sampling and settings.candidates <= _MAX_KERNEL_CANDIDATES:
+    if (
+        has_triton(device)
+        and not settings.sampling
+        and settings.candidates <= _MAX_KERNEL_CANDIDATES
+    ):
         from blade_opt.generation.kernels.search import BeamKernels, GreedyKernels
 
         kind = BeamKernels if settings.beam_search else GreedyKernels

@@ -22,8 +22,8 @@ class Generator:
       a sample had `use_cache=False`.
     - `state`: plain data, fit for JSON. "spec" holds the fields of a `Spec`, "kernels" says
       whether the step uses the Triton attention, and "hot" lists the calls that `warmup` prepares.
-    - `model`: a snapshot of the transformers model. It only serves the calls that the loop cannot,
-      and without it those raise a BladeError.
+    - `model`: a snapshot of the transformers model. It only serves the calls that the loop cannot.
+      Without it, sizes out of range run on the modules' graphs in Torch, and other options raise.
     """
 
     def __init__(self, modules: dict[str, Any], state: dict[str, Any], model: Any = None) -> None:
@@ -47,12 +47,21 @@ class Generator:
         try:
             request = Request.of(self.spec, inputs, generation_config, **kwargs)
             settings = self._settings(request)
+            excess = self._excess(request, settings)
+            if excess and self.model is not None:
+                raise excess
         except Miss as miss:
             if self.model is None:
-                raise BladeError(f"This call needs the transformers model: {miss}.") from None
+                raise BladeError(
+                    f"This call needs the transformers model: {miss}. "
+                    "Pass that as blade_opt.load(path, module=...)."
+                ) from None
             self._session.record(miss)
         else:
-            with self._session.decoding(request.ids, request.mask, settings) as decoding:
+            if excess:
+                self._session.record(excess)
+            buffers = self._session.oversized if excess else self._session.decoding
+            with buffers(request.ids, request.mask, settings) as decoding:
                 return decoding.run(request.streamer).to(request.ids.device)
         return self.model.generate(inputs, generation_config, **kwargs)
 
@@ -62,7 +71,10 @@ class Generator:
         """A context that holds the loop for these arguments of `generate`, to run step by step."""
         try:
             request = Request.of(self.spec, **kwargs)
-            return self._session.decoding(request.ids, request.mask, self._settings(request))
+            settings = self._settings(request)
+            if excess := self._excess(request, settings):
+                raise excess
+            return self._session.decoding(request.ids, request.mask, settings)
         except Miss as miss:
             raise BladeError(f"This call would run in transformers: {miss}.") from None
 
@@ -73,6 +85,17 @@ class Generator:
             raise Miss("generate was given a streamer together with num_beams")
         if autocast_state():
             raise Miss("generate was called under autocast")
+        if spec.positions is not None and settings.max_length > spec.positions + 1:
+            raise Miss(f"the output may pass the model's {spec.positions} positions")
+        if not settings.use_cache and "prefix" not in self.modules:
+            self._session.plan.note(
+                "A call with use_cache=False ran on the cached step, which gives the same tokens. "
+                "To run without the cache, give a sample that has use_cache=False."
+            )
+        return settings
+
+    def _excess(self, request: Request, settings: Settings) -> Miss | None:
+        spec = self.spec
         for name, size, most in (
             ("batch", len(request.ids), spec.max_batch),
             ("input length", request.ids.shape[1], spec.max_prompt),
@@ -80,13 +103,8 @@ class Generator:
             ("output length", settings.max_length, spec.max_length),
         ):
             if size > most:
-                raise Miss(f"outside the prepared ranges: {name} {size}, above {most}")
-        if not settings.use_cache and "prefix" not in self.modules:
-            self._session.plan.note(
-                "A call with use_cache=False ran on the cached step, which gives the same tokens. "
-                "To run without the cache, give a sample that has use_cache=False."
-            )
-        return settings
+                return Miss(f"outside the prepared ranges: {name} {size}, above {most}")
+        return None
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise BladeError("An optimized model cannot be pickled or copied. Use blade_opt.save.")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from blade_opt.kernels.registry import define
+from blade_opt.kernels.registry import define, has_triton
 
 FP16_LIMIT = torch.finfo(torch.float16).max - 1000  # as in transformers
 
@@ -16,6 +16,10 @@ def _outputs(source: Tensor, weight: Tensor, *_: float) -> tuple[Tensor, Tensor]
 
 
 def _launch(source: Tensor, weight: Tensor, limit: float, epsilon: float) -> tuple[Tensor, Tensor]:
+    if not has_triton(source.device):  # a file saved on a GPU was loaded elsewhere
+        clamped = source.clamp(-(limit or math.inf), limit or math.inf).contiguous()
+        normed = torch.rms_norm(clamped.float(), weight.shape, eps=epsilon)
+        return clamped, normed.to(weight.dtype) * weight
     from blade_opt.generation.kernels import norm
 
     outputs = _outputs(source, weight)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from blade_opt.errors import summarize
-from blade_opt.generation.decoding import Decoding, Job, Regions
+from blade_opt.generation.decoding import SHORTEST, Decoding, Job, Regions
 from blade_opt.generation.replaying import ReplayedDecoding
 from blade_opt.generation.settings import Settings, resolve
 from blade_opt.generation.spec import Spec
+from blade_opt.kernels.registry import has_triton
 from blade_opt.runtime.session import Miss, Session
 
 _MAX_KEPT = 32  # sets of buffers, each with its two CUDA graphs
@@ -42,7 +43,7 @@ class GenerationSession(Session):
         """Buffers that hold the prompts, for the caller alone."""
         job = Job.of(settings, len(ids), ids.shape[1], self.spec, rounded=self.graphs is not None)
         with torch.inference_mode(False), torch.no_grad():
-            if self.graphs is None or not self.regions.kernels:
+            if self.graphs is None or not (self.regions.kernels and has_triton(self.device)):
                 fresh = Decoding(job, self.regions, self.spec, self.device)
                 fresh.load(ids, mask, settings)
                 yield fresh
@@ -57,6 +58,15 @@ class GenerationSession(Session):
                     self.kept[job] = decoding
                 finally:
                     self.graphs.leave()
+
+    @contextmanager
+    def oversized(self, ids: Tensor, mask: Tensor, settings: Settings) -> Iterator[Decoding]:
+        """For sizes out of range, which the modules run in Torch and count for themselves."""
+        job = Job(settings, len(ids), max(ids.shape[1], SHORTEST), settings.max_length)
+        with torch.inference_mode(False), torch.no_grad():
+            decoding = Decoding(job, self.regions, self.spec, self.device)
+            decoding.load(ids, mask, settings)
+            yield decoding
 
     def _allocate(self, job: Job) -> ReplayedDecoding:
         budget = _MAX_KEPT_SHARE * torch.cuda.get_device_properties(self.device).total_memory

@@ -68,9 +68,9 @@ def untrained(family, width=32):
 
 
 @functools.cache
-def trained(family, steps=120):
+def trained(family, steps=120, width=32):
     """Half-way to copying its prompt: outputs follow the prompt, end early, and beams matter."""
-    model = untrained(family)
+    model = untrained(family, width)
     optimizer = torch.optim.Adam(model.parameters(), 5e-3)
     for step in range(steps):
         batch = prompts(32, 12, seed=100 + step)

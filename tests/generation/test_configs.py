@@ -36,7 +36,7 @@ def test_snapshot_with_own_generation_config_and_no_cache(device):
 @pytest.mark.parametrize("family", ["t5", "bart"])
 @pytest.mark.parametrize("backend", ["fused", "inductor", "tensorrt"])
 def test_half_models(family, backend):
-    model = copy.deepcopy(trained(family, steps=600)).cuda().half()
+    model = copy.deepcopy(trained(family, steps=600, width=64)).cuda().half()
     sample = {**prompts(8, 12, "cuda"), "num_beams": 4}
     fast = blade_opt.optimize_generation(model, sample, backend=backend)
     assert {each["backend"] for each in report(fast)["clusters"]} == {backend}

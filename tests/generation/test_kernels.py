@@ -31,9 +31,14 @@ def test_in_the_interpreter():
     assert "passed, 1 skipped" in done.stdout
 
 
-@runs_kernels
+@pytest.fixture(params=[pytest.param(True, marks=runs_kernels), False], ids=["triton", "torch"])
+def either_form(request, monkeypatch):
+    for module in ("attention", "norm"):
+        monkeypatch.setattr(f"blade_opt.generation.{module}.has_triton", lambda _: request.param)
+
+
 @pytest.mark.parametrize(("position", "biased"), [(0, True), (5, False), (35, True)])
-def test_attention(position, biased, monkeypatch):
+def test_attention(position, biased, monkeypatch, either_form):
     monkeypatch.setattr("blade_opt.generation.kernels.attention._BLOCKS", {True: (256, 256)})
     torch.manual_seed(0)
     with torch.device(DEVICE):
@@ -53,9 +58,8 @@ def test_attention(position, biased, monkeypatch):
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
 
 
-@runs_kernels
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
-def test_norm(dtype):
+def test_norm(dtype, either_form):
     torch.manual_seed(0)
     hidden, weight = (torch.randn(s, device=DEVICE, dtype=dtype) for s in ((3, 1, 12), (12,)))
     hidden[0, 0, 0] = 65000

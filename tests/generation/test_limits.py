@@ -9,6 +9,7 @@ from transformers import BartModel, LogitsProcessorList, SuppressTokensLogitsPro
 import blade_opt
 from blade_opt import BladeError, ConfigError, SampleError
 from blade_opt.generation.generator import Generator
+from blade_opt.runtime.module import session_of
 from tests.generation.support import POSITIONS, VOCABULARY, check, prompts, untrained
 from tests.support import report
 
@@ -90,10 +91,16 @@ def test_bad_models_samples_and_options():
         blade_opt.optimize_generation(model.train(), sample)
 
 
-def test_modules_and_plain_state_are_enough_to_generate(bart, device):
+def test_modules_and_plain_state_are_enough_to_generate(bart, device, monkeypatch):
     fast, model = bart
+    for module in fast.modules.values():  # a new generator takes over its modules' counters
+        plan = session_of(module).plan
+        monkeypatch.setattr(plan, "misses", plan.misses)
     rebuilt = Generator(fast.modules, json.loads(json.dumps(fast.state)))
     blade_opt.warmup(rebuilt, prompts(2, 5, device))
     check(rebuilt, model, **prompts(2, 8, device), num_beams=2)
+    large = {**prompts(6, 25, device), "num_beams": 5, "max_length": 40}
+    assert rebuilt.generate(**large).tolist() == model.generate(**large).tolist()
+    assert "outside the prepared ranges: batch 6, above 5" in report(rebuilt)["misses"]
     with pytest.raises(BladeError, match="needs the transformers model"):
-        rebuilt.generate(**prompts(6, 8, device))
+        rebuilt.generate(**prompts(2, 8, device), bad_words_ids=[[5]])

@@ -129,14 +129,15 @@ class Shortlist:
         if any(each is not None for each in (*self._softmax, *self._marks)):
             launch(
                 _survey, self._grid,
-                logits, logits.stride(0), search.position, search.history, *self._softmax, *self._marks,
-                len(search.times), search.vocabulary, self._chunk, _TIMES, settings.ngram,
+                logits, logits.stride(0), search.position, search.history, *self._softmax,
+                *self._marks, len(search.times), search.vocabulary, self._chunk, _TIMES,
+                settings.ngram,
             )  # fmt: skip
         forced = (-1 if t is None else t for t in (settings.forced_first, settings.forced_last))
         launch(
             _keep_best, self._grid,
-            logits, logits.stride(0), search.position, search.limits, search.is_end, *self._softmax,
-            self._beam_scores, *self._marks, self.scores, self.tokens,
+            logits, logits.stride(0), search.position, search.limits, search.is_end,
+            *self._softmax, self._beam_scores, *self._marks, self.scores, self.tokens,
             settings.repetition_penalty, *forced, search.vocabulary, self._chunk,
             triton.next_power_of_2(self._grid[1]), self.scores.shape[2],
         )  # fmt: skip

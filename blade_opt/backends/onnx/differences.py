@@ -162,6 +162,8 @@ _COMMON_REWRITES: dict[Any, Rewrite] = {
     aten.index_put: _masked_assignment,
 }
 _COMMON_REFUSALS = (_refuse_integer_arithmetic, _refuse_racy_scatter, _refuse_training)
+# Nested graphs can crash ONNX Runtime as it loads them, and the transforms differ between opsets.
+_COMMON_BANS = frozenset({"Loop", "If", "Scan", "SequenceMap", "DFT", "STFT"})
 _COMMON_DTYPES = frozenset(
     {torch.float32, torch.float16, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool}
 )
@@ -179,7 +181,7 @@ ONNX_RUNTIME = Dialect(
         aten.sum: _exact_integer_sum,
     },
     refusals=_COMMON_REFUSALS,
-    banned_ops=frozenset({"DFT", "STFT"}),
+    banned_ops=_COMMON_BANS,
     fused_attention=False,
 )
 
@@ -196,6 +198,6 @@ TENSORRT = Dialect(
     },
     refusals=(*_COMMON_REFUSALS, _refuse_ordering),
     # Each of these makes TensorRT wait for the GPU, which a CUDA graph cannot do.
-    banned_ops=frozenset({"NonZero", "Compress", "Loop", "If", "Scan", "DFT", "STFT"}),
+    banned_ops=_COMMON_BANS | {"NonZero", "Compress"},
     fused_attention=True,
 )

@@ -4,6 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
@@ -82,5 +83,12 @@ class CulpritSearch:
         pieces = [extract(with_results(nodes), self._cluster.device) for nodes in spans if nodes]
         for piece, part in zip(pieces, self._cluster.inside(pieces)):
             if piece.results and part.samples:
+                if [op_name(node) in TIE_SENSITIVE for node in piece.computing] == [True]:
+                    part.samples = [list(map(_untied, part.samples[0]))]
                 self._builds += 1
                 yield build_checked(self._backend, part, "suspect", self._tolerance).failure
+
+
+def _untied(given: torch.Tensor) -> torch.Tensor:
+    """Among equal values any order is right, so an op that picks is judged on distinct ones."""
+    return torch.randn_like(given) if given.is_floating_point() else given

@@ -13,6 +13,7 @@ from blade_opt.errors import (
 from blade_opt.generation.api import optimize_generation
 from blade_opt.saving.api import load, save
 from blade_opt.saving.archive import SavedFileError
+from blade_opt.serving.export import export_triton
 from blade_opt.shape_infer.made_up import Input
 from blade_opt.shape_infer.samples import Sample
 
@@ -27,6 +28,7 @@ __all__ = [
     "SavedFileError",
     "UnpreparedCallError",
     "compiled_reports",
+    "export_triton",
     "load",
     "optimize",
     "optimize_generation",

@@ -1,9 +1,7 @@
 """Models and samples, as they are named on the command line."""
 
-import functools
 import importlib
 import pickle
-import sys
 import warnings
 import zipfile
 from pathlib import Path
@@ -13,6 +11,7 @@ import torch
 from torch import nn
 
 from blade_opt.errors import BladeError, summarize
+from blade_opt.factories import make_model
 from blade_opt.saving.api import load
 from blade_opt.saving.archive import is_saved_file
 from blade_opt.shape_infer.samples import Sample
@@ -30,18 +29,7 @@ def load_model(name: str) -> nn.Module:
         return _from_file(Path(name))
     if ":" not in name:
         raise BladeError(f"No such model file: {name}. For Python code, write module:factory.")
-    sys.path.insert(0, "")
-    try:
-        module_name, _, attribute = name.partition(":")
-        found = functools.reduce(
-            getattr, attribute.split("."), importlib.import_module(module_name)
-        )
-        model = found if isinstance(found, nn.Module) else found()  # type: ignore[operator]
-    except Exception as error:  # the user's code
-        raise BladeError(f"Cannot make the model {name}: {summarize(error)}") from error
-    if not isinstance(model, nn.Module):
-        raise BladeError(f"{name} gave a {type(model).__name__}, not an nn.Module.")
-    return model
+    return make_model(name)
 
 
 def _from_file(path: Path) -> nn.Module:

@@ -65,7 +65,7 @@ class _Placer:
     def key(self, part: Part) -> str | None:
         """None where an entry cannot stand for a build."""
         context, config = self._context, self._context.config
-        watched = config.dump_dir or context.dry_run
+        watched = config.dump_dir or context.dry_run or context.debugging
         if watched or callable(config.tolerance) or not (self._store.limit and part.samples):
             return None
         encoder = Encoder(digest)

@@ -32,12 +32,13 @@ def pack_session(session: Session) -> dict[str, Any]:
         "options": {name: getattr(session.config, name) for name in _SAVED_OPTIONS},
         "plan": {name: getattr(session.plan, name) for name in kept},
         "has_state": session.has_state,
+        "ranges": session.ranges,
     }
 
 
 def unpack_session(saved: dict[str, Any], device: torch.device) -> Session:
-    plan = Plan(**saved["plan"])
-    return Session(Config(**saved["options"]), device, plan, has_state=saved["has_state"])
+    config, plan = Config(**saved["options"]), Plan(**saved["plan"])
+    return Session(config, device, plan, ranges=saved["ranges"], has_state=saved["has_state"])
 
 
 def pack_module(fast: Any) -> dict[str, Any]:

@@ -8,13 +8,16 @@ Models are prepared side by side, and the latencies are then timed one process a
 """
 
 import argparse
+import cProfile
 import json
 import os
+import pstats
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import torch
@@ -57,13 +60,17 @@ def work(options: argparse.Namespace) -> None:
     samples, path = samples_for(name, options), Path(folder, "model.blade")
     model = None if step == "load" else model_for(name, options)
     optimize = blade_opt.optimize if name == "bert" else blade_opt.optimize_generation
-    started = time.perf_counter()
-    if model is None:
-        fast = blade_opt.load(path)
-    else:
-        fast = optimize(model, samples, backend=options.backend, cache_dir=folder)
-    outputs = [first_tensor(fast(**samples[0]))]
+    started, profile = time.perf_counter(), cProfile.Profile()
+    with profile if options.profile and step != "cold" else nullcontext():
+        if model is None:
+            fast = blade_opt.load(path)
+        else:
+            fast = optimize(model, samples, backend=options.backend, cache_dir=folder)
+        outputs = [first_tensor(fast(**samples[0]))]
     found = {"seconds": round(time.perf_counter() - started, 1)}
+    found["since_launch"] = round(time.time() - float(os.environ["LAUNCHED"]), 1)
+    if options.profile and step != "cold":
+        pstats.Stats(profile, stream=sys.stderr).sort_stats("cumtime").print_stats(90)
     outputs += [first_tensor(fast(**sample)) for sample in samples[1:]]
     if step == "cold":
         blade_opt.save(fast, path)
@@ -91,6 +98,7 @@ def start(name: str, step: str, folder: Path) -> subprocess.Popen:
     caches = folder / ("load" if step == "load" else "build")
     environment = {
         **os.environ,
+        "LAUNCHED": str(time.time()),
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "TRITON_CACHE_DIR": str(caches / "triton"),
     }
@@ -121,6 +129,7 @@ def main() -> None:
     parser.add_argument("--backend", default="auto")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--small", action="store_true", help="One layer, to try the script.")
+    parser.add_argument("--profile", action="store_true", help="Show where the time goes.")
     parser.add_argument("--worker", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.worker:

@@ -23,11 +23,16 @@ _REQUEST_SECONDS = 120
 class Server:
     ports: dict[str, int]
 
+    @contextmanager
     def client(self, protocol="grpc"):
         options = {"network_timeout": _REQUEST_SECONDS} if protocol == "http" else {}
-        return PROTOCOLS[protocol].InferenceServerClient(
-            f"{HOST}:{self.ports[protocol]}", **options
-        )
+        address = f"{HOST}:{self.ports[protocol]}"
+        client = PROTOCOLS[protocol].InferenceServerClient(address, **options)
+        try:
+            yield client
+        finally:
+            client.close()
+            client.close = lambda: None  # its finalizer would close it again, from any thread
 
     def infer(self, model, inputs, protocol="grpc"):
         """Every output, by name."""

@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import random
 import tempfile
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -22,7 +23,8 @@ from benchmarks import models
 from blade_opt.benchmarking.contest import Contest, largest_error, ours, table
 from blade_opt.benchmarking.peers import peers_on
 from blade_opt.pipeline.progress import quietly
-from blade_opt.timing import Schedule
+from blade_opt.runtime.module import session_of
+from blade_opt.timing import Schedule, percentile, race
 
 
 @dataclass
@@ -34,8 +36,8 @@ class Case:
     error: Callable = largest_error
 
 
-def mixed_traffic():
-    rng = random.Random(0)
+def mixed_traffic(seed=0):
+    rng = random.Random(seed)
     return [models.tokens(rng.randint(1, 8), rng.randint(8, 256), "cuda") for _ in range(100)]
 
 
@@ -56,16 +58,17 @@ def scripted(module, calls):
     return ours(backend="tensorrt")(torch.jit.script(module), calls)
 
 
+# "again" shows the memory of a module alone, since the first one also loads the libraries.
 TENSORRT = ours(backend="tensorrt")
 FP8 = ours(precision="fp8")
 HEADLINE = {
     "resnet50-1": image_case("resnet50", 1, tensorrt=TENSORRT, script=scripted),
     "resnet50-32": image_case("resnet50", 32),
-    "bert-1": text_case(models.bert, 1, tensorrt=TENSORRT),
+    "bert-1": text_case(models.bert, 1, tensorrt=TENSORRT, again=ours()),
     "bert-32": text_case(models.bert, 32, fp8=FP8),
     "vit-1": image_case("vit", 1),
     "vit-32": image_case("vit", 32, fp8=FP8),
-    "bert-mixed": Case(models.bert, mixed_traffic, whole_pass=True),
+    "bert-mixed": Case(models.bert, mixed_traffic, {"again": ours()}, whole_pass=True),
     "faster-rcnn": Case(
         lambda: models.detector("fasterrcnn_resnet50_fpn", box_score_thresh=0.0),
         photos,
@@ -95,6 +98,33 @@ def rivals_for(name, only):
     return {key: each for key, each in rivals.items() if not only or key in only}
 
 
+def overhead_microseconds(contest):
+    """What a call adds to replaying its CUDA graph."""
+    fast, [call] = contest.functions["blade_opt"], contest.calls
+    [(replay, _)] = session_of(fast).stretches[0]._replays.values()
+    rivals = {"call": lambda: fast(*call.args, **call.kwargs), "bare": replay.graph.replay}
+    whole, bare = map(percentile, race(rivals, contest.device, Schedule(300, blocks=6)).values())
+    return (whole - bare) * 1e3
+
+
+def unrepeated_milliseconds(contest):
+    """One pass over shapes that no rival has met."""
+    met = {call.kwargs["input_ids"].shape for call in contest.calls}
+    fresh = {call.kwargs["input_ids"].shape: call for call in mixed_traffic(seed=1)}
+    calls, times = [call for shape, call in fresh.items() if shape not in met], {}
+    for name in contest.functions.keys() & {"blade_opt", "eager"}:
+        start = time.perf_counter()
+        contest.run_calls(contest.functions[name], calls)
+        times[name] = (time.perf_counter() - start) * 1e3 / len(calls)
+    return times
+
+
+FURTHER = {
+    **dict.fromkeys(("resnet50-1", "bert-1", "vit-1"), overhead_microseconds),
+    "bert-mixed": unrepeated_milliseconds,
+}
+
+
 def run_case(name, options, prepared, timing):
     case, contest = CASES[name], None
     try:
@@ -115,6 +145,10 @@ def run_case(name, options, prepared, timing):
             prepared.wait(options.wait)
     with timing, quietly():
         results = contest.run(Schedule(iterations=6, duration=options.duration))
+        print(f"\n{name}\n{table(results)}", flush=True)
+        if name in FURTHER and "blade_opt" in contest.functions:
+            with torch.no_grad():
+                print(f"{FURTHER[name].__name__}: {FURTHER[name](contest)}", flush=True)
     reports = {
         rival: str(blade_opt.report(function))
         for rival, function in contest.functions.items()
@@ -122,7 +156,6 @@ def run_case(name, options, prepared, timing):
     }
     record = {"results": list(map(asdict, results)), "reports": reports}
     (options.out / f"{name}.json").write_text(json.dumps(record, indent=1))
-    print(f"\n{name}\n{table(results)}", flush=True)
 
 
 def main():

@@ -64,7 +64,7 @@ class Contest:
         self.functions: dict[str, Function] = {}
         self.results: dict[str, Result] = {}
         with torch.no_grad():  # also loads the libraries that every rival shares
-            self._expected = self._run(module, calls[-1:])
+            self._expected = self.run_calls(module, calls[-1:])
 
     @torch.no_grad()
     def enter(self, name: str, prepare: Prepare) -> None:
@@ -74,11 +74,11 @@ class Contest:
         try:
             function = prepare(module, self.calls)
             del module
-            self._run(function, self.calls)
+            self.run_calls(function, self.calls)
             result.seconds_to_prepare = time.perf_counter() - start
             self._megabytes_held()
             for _ in range(_WARM_PASSES):
-                actual = self._run(function, self.calls)
+                actual = self.run_calls(function, self.calls)
             result.error = self._error(actual, self._expected)
         except blade_opt.BladeError:
             raise
@@ -102,7 +102,7 @@ class Contest:
         )
         return float(found[1]) if found else None
 
-    def _run(self, function: Function, calls: Sequence[Sample]) -> Any:
+    def run_calls(self, function: Function, calls: Sequence[Sample]) -> Any:
         for call in calls:
             output = function(*call.args, **call.kwargs)
             if self.device.type == "cuda":
@@ -111,7 +111,7 @@ class Contest:
 
     def _timed(self, function: Function) -> Callable[[], object]:
         if self._whole_pass:
-            return lambda: self._run(function, self.calls)
+            return lambda: self.run_calls(function, self.calls)
         turns = itertools.cycle([(call.args, call.kwargs) for call in self.calls])
 
         def next_call() -> object:

@@ -99,6 +99,15 @@ def test_loop_over_a_size_serves_sizes_between_the_samples():
     check(fast, module, torch.randn(4, 8))
 
 
+def test_a_graph_that_fits_few_sizes_gives_way_to_the_children():
+    def body(m, x):
+        return m.a(x) * [1, 2, 3, 4, 5, 6, 7][x.shape[0] % 7]
+
+    module = Net(body)
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(40, 8)])
+    check(fast, module, torch.randn(17, 8))
+
+
 def test_one_tensor_twice_may_take_another_branch():
     module = Net(lambda m, x, y: m.a(x) if x is y else m.b(y))
     x, y = torch.randn(2, 2, 8)

@@ -93,7 +93,7 @@ def flow_of(variant: Variant) -> list[Step]:
         return lambda *inputs: [add(Step(name, None, _union(inputs)))]
 
     def stretch(index: int) -> Callable[..., list[Feeders]]:
-        layout = variant.stretches[index].layout_for(variant.stretches[index].hot[0])
+        layout = variant.stretches[index].layouts[0]
         callees = [cluster(each.name) for each in layout.clusters]
         return lambda *inputs: _follow(layout.graph, [*callees, *inputs], visit)
 

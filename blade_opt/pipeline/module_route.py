@@ -73,10 +73,10 @@ class ModuleRoute:
         captured: Captured | None = None
         try:
             captured = capture(subject, observed, self._runner, context)
-            cause = f"it needs the size of {captured.fixed_size} as a plain number"
+            cause = "its graph would fit only some of the sizes in range"
         except CaptureError as error:
             cause, origin = str(error), error.origin
-        if captured is None or captured.fixed_size:
+        if captured is None or captured.partial:
             runner = replace(self._runner, function=module.forward)
             if scripted := try_scripting(module, observed, runner, context, path):
                 self._settled[module] = scripted

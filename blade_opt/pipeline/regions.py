@@ -1,5 +1,6 @@
 """Capturing a function as the fewest regions that cover its samples and ranges."""
 
+import random
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import combinations
@@ -24,12 +25,13 @@ from blade_opt.shape_infer.probing import Place, varying_axes, with_sizes
 
 MAX_REGIONS = 8  # each holds engines, and so a copy of the weights
 _MAX_TRACES = 10
+_INNER_POINTS = 9
 
 
 @dataclass
 class Captured:
     regions: list[Region]
-    fixed_size: str | None  # an input whose size should vary, but which the code needs as a number
+    partial: bool  # whether they serve only some of the sizes that the function takes in range
 
 
 def capture(subject: Subject, observed: Observed, runner: Runner, context: Context) -> Captured:
@@ -37,7 +39,7 @@ def capture(subject: Subject, observed: Observed, runner: Runner, context: Conte
     if observed.overflowed or len(observed.groups) > MAX_REGIONS:
         raise CaptureError("its calls differ in too many flags, scalars or container sizes")
     context.steps.show(f"Capturing {subject.name}")
-    captured = Captured([], None)
+    captured = Captured([], partial=False)
     for group in observed.groups.values():
         regions = _cover(subject, group, runner, captured, context)
         for region in regions:
@@ -57,20 +59,19 @@ def _cover(
     dynamic = {place for axis in axes for place in axis}
     regions: list[Region] = []
     traces = 0
-    for call, shapes in _points(group, axes):
-        if traces >= _MAX_TRACES or any(region.admits(shapes) for region in regions):
-            continue
-        real = shapes == call.shapes
-        if captured.fixed_size and not real:
-            continue
-        traces += 1
+
+    def is_covered(shapes: Shapes) -> bool:
+        return any(region.admits(shapes) for region in regions)
+
+    def add(call: Call, shapes: Shapes) -> bool:
+        """False if the module refuses these shapes, which no sample had."""
         try:
             region = _trace(subject, call, shapes, dynamic, runner, context)
         except CaptureError:
-            if real:
+            if shapes == call.shapes:
                 raise
-            continue  # the module itself may refuse this corner
-        captured.fixed_size = captured.fixed_size or _fixed_size(region, group, call, shapes)
+            return False
+        captured.partial |= _fixes_a_size(region, group, shapes)
         twin = next((each for each in regions if _same_program(each, region)), None)
         if twin is not None:
             twin.guards += region.guards
@@ -78,7 +79,29 @@ def _cover(
             regions.append(region)
             # Resized data may be invalid, so it is only run at sizes that the user vouches for.
             region.samples = [call.resized(shapes)] if group.declared else []
+        return True
+
+    for call, shapes in _points(group, axes):
+        wanted = shapes == call.shapes or not captured.partial
+        if wanted and traces < _MAX_TRACES and not is_covered(shapes):
+            traces += 1
+            add(call, shapes)
+    inner = list(_inner_points(group))
+    gaps = [shapes for shapes in inner if not is_covered(shapes)]
+    if not captured.partial and 2 * len(gaps) > len(inner):
+        captured.partial = add(group.examples[0].call, gaps[0])
     return _with_samples(regions, group)[: MAX_REGIONS - len(captured.regions)]
+
+
+def _inner_points(group: Group) -> Iterator[Shapes]:
+    """Shapes spread over the ranges, to tell whether guards admit more than the samples."""
+    draw = random.Random(0).randint
+    for extent in group.ranges * _INNER_POINTS:
+        sizes = {}
+        for axis in varying_axes(extent):
+            low, high = (corner[axis[0][0]][axis[0][1]] for corner in (extent.min, extent.max))
+            sizes.update(dict.fromkeys(axis, draw(min(max(2, low), high), high)))
+        yield with_sizes(extent.min, sizes)
 
 
 def _points(group: Group, axes: list[list[Place]]) -> Iterator[tuple[Call, Shapes]]:
@@ -161,10 +184,13 @@ def _same_program(general: Region, special: Region) -> bool:
     return alike and same_layouts and generalizes(general.graph, special.graph)
 
 
-def _fixed_size(region: Region, group: Group, call: Call, shapes: Shapes) -> str | None:
-    for leaf, node in enumerate(placeholders(region.graph)):
-        for dim, size in enumerate(sizes_of(value(node))):
-            spans = (max(2, e.min[leaf][dim]) < e.max[leaf][dim] for e in group.ranges)
-            if size.is_Integer and shapes[leaf][dim] > 1 and any(spans):
-                return call.names[leaf]
-    return None
+def _fixes_a_size(region: Region, group: Group, shapes: Shapes) -> bool:
+    """Whether the code needed, as a plain number, a size that should vary."""
+    return any(
+        size.is_Integer
+        and shapes[leaf][dim] > 1
+        and max(2, each.min[leaf][dim]) < each.max[leaf][dim]
+        for leaf, node in enumerate(placeholders(region.graph))
+        for dim, size in enumerate(sizes_of(value(node)))
+        for each in group.ranges
+    )

@@ -74,8 +74,9 @@ def profile(
 def _optimized(model: str, inputs: Path, config: Path | None) -> Any:
     loaded = load_model(model)
     if not is_optimized(loaded):
+        uncached = {"cache_limit": 0}  # an engine from the cache comes without its graph
         return pipeline.run(
-            loaded, load_samples(inputs), resolve_config(config, {}), debugging=True
+            loaded, load_samples(inputs), resolve_config(config, uncached), debugging=True
         )
     if config is not None:
         raise BladeError(f"{model} is optimized already, so it takes no --config.")

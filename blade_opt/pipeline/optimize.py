@@ -73,7 +73,7 @@ def run(
         finishing.write_plan(context)
         variants = [variant for each in context.dispatchers for variant in each.variants]
         context.session.plan.flows = list(map(describing.flow_of, variants))
-        if not debugging and config.dump_dir is None:
+        if not context.debugging and config.dump_dir is None:
             _drop_costly_sources(context.session)
         context.session.has_state = bool(runner.state.written or runner.state.stateful)
         context.session.start_serving()

@@ -40,6 +40,7 @@ def test_the_command_names_one_wrong_op_among_200(monkeypatch, tmp_path):
     torch.save([torch.randn(4, 8), torch.randn(4, 8) * 100], tmp_path / "new.pt")
     (tmp_path / "blade.yaml").write_text("backend: onnxruntime\n")
     monkeypatch.chdir(tmp_path)
+    optimize(two_hundred_ops(), torch.load("samples.pt"))  # fills the engine cache
     options = "--inputs samples.pt --new new.pt --config blade.yaml"
     done = CliRunner().invoke(app, f"compare {__name__}:two_hundred_ops {options}")
     assert done.exit_code == 1

@@ -8,10 +8,11 @@ from typing import Any
 import torch
 
 from blade_opt.capture.state import same_randomness
+from blade_opt.capture.torchscript.jit import has_state
 from blade_opt.compare import DEFAULT_TOLERANCE, EIGHT_BIT_TOLERANCE, TF32_TOLERANCE, Tolerance
 from blade_opt.compare import compare as compare_values
 from blade_opt.debug.first_op import Suspect, first_in_engine, first_in_rewrites
-from blade_opt.errors import BladeError, SampleError, summarize
+from blade_opt.errors import BladeError
 from blade_opt.ir.nodes import op_name, origin
 from blade_opt.ir.program import compile_graph
 from blade_opt.passes.arithmetic import error_floor
@@ -64,15 +65,14 @@ class Findings:
 def compare(fast: Any, new_inputs: Any) -> Findings:
     """Runs the calls, checking each engine against Torch on the same inputs, until one departs."""
     session, findings = session_of(fast), Findings()
-    if not session.dispatchers and session.plan.clusters:
-        raise BladeError("compare takes the result of optimize, not of optimize_generation.")
+    stateful = session.has_state or (isinstance(fast, torch.jit.ScriptModule) and has_state(fast))
     for index, sample in enumerate(MadeUp(session.device).expand(new_inputs)):
         checker = _Checker(session)
         with torch.no_grad(), quietly():
             with checker.installed():
                 actual = _run(fast, sample, index, session)
             findings.departure = checker.first_departure(index)
-            if findings.departure is None and not (checker.suspects or session.has_state):
+            if findings.departure is None and not (checker.suspects or stateful):
                 findings.departure = checker.whole(fast, sample, index, actual)
         if findings.departure:
             return findings
@@ -86,14 +86,8 @@ def compare(fast: Any, new_inputs: Any) -> Findings:
 
 
 def _run(fast: Any, sample: Sample, index: int, session: Session) -> Any:
-    args, kwargs = copy.deepcopy((sample.args, sample.kwargs))
-    try:
-        with same_randomness(session.device):
-            return fast(*args, **kwargs)
-    except BladeError:
-        raise
-    except Exception as error:  # the user's code
-        raise SampleError(f"Sample {index} makes the module raise {summarize(error)}") from error
+    with same_randomness(session.device):
+        return copy.deepcopy(sample).run(fast, index)
 
 
 class _Checker(Stepper):

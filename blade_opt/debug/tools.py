@@ -1,5 +1,6 @@
 """`dump` and `profile`, for Python and the command line alike."""
 
+import copy
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -44,8 +45,6 @@ def dump(
 def profile(fast: Any, sample_inputs: Any, rounds: int = 10) -> ProfileTable:
     """The time per cluster and per fallback. The calls really run, so they advance any state."""
     session = session_of(fast)
-    if not session.dispatchers and session.plan.clusters:
-        raise BladeError("profile takes the result of optimize, not of optimize_generation.")
-    samples = MadeUp(session.device).expand(sample_inputs)
-    calls = [partial(fast, *sample.args, **sample.kwargs) for sample in samples]
+    samples = enumerate(MadeUp(session.device).expand(sample_inputs))
+    calls = [partial(sample.run, fast, index) for index, sample in copy.deepcopy(list(samples))]
     return ProfileTable(session.plan, measure(session, calls, rounds))

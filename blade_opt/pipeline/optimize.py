@@ -74,7 +74,7 @@ def run(
         variants = [variant for each in context.dispatchers for variant in each.variants]
         context.session.plan.flows = list(map(describing.flow_of, variants))
         if not context.debugging and config.dump_dir is None:
-            _drop_costly_sources(context.session)
+            context.session.sources = context.session.plain_sources()
         context.session.has_state = bool(runner.state.written or runner.state.stateful)
         context.session.start_serving()
     if runner.device.type == "cuda":
@@ -160,12 +160,6 @@ def _hot_calls(observed: Observed) -> list[Call]:
         hot = dict.fromkeys(shapes for extent in group.ranges for shapes in extent.opt)
         calls += [by_shapes[each] for each in hot if each in by_shapes] or [group.examples[0].call]
     return calls
-
-
-def _drop_costly_sources(session: Session) -> None:
-    """A lowered or fused graph has weights of its own, which only debugging is worth."""
-    plain = {stretch.torch_layout.graph for stretch in session.stretches}
-    session.sources = {name: s for name, s in session.sources.items() if s.stretch in plain}
 
 
 def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:

@@ -11,11 +11,12 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import op_name, origin
-from blade_opt.ir.program import Program, compile_graph
+from blade_opt.ir.program import compile_graph
 from blade_opt.plan import Cluster, Origin, Profile, Timed
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Session
 from blade_opt.runtime.stepping import Stepper
+from blade_opt.runtime.stretch import Layout, Stretch
 from blade_opt.timing import percentile
 
 Key = tuple[str, Origin | None]
@@ -26,10 +27,11 @@ def measure(session: Session, calls: Sequence[Callable[[], object]], rounds: int
     """Medians over the rounds. Each step is a range for `torch.profiler`, and for NVTX on a GPU."""
     ours = _Timer(session).medians(calls, rounds)
     # In rounds of its own, since rivals that alternate evict each other's weights from the cache.
-    torchs = _TorchTimer(session).medians(calls, rounds) if session.sources else {}
+    rival = _TorchTimer(session)
+    torchs = rival.medians(calls, rounds)
     whole = ours.pop(_WHOLE) + sum(ours.values())
     steps = [
-        Timed(*key, spent, torchs.get(key) if key[0] in session.sources else None)
+        Timed(*key, spent, torchs.get(key) if key[0] in rival.replaced else None)
         for key, spent in ours.items()
     ]
     return Profile(whole, steps)
@@ -74,15 +76,21 @@ class _Timer(Stepper):
 
 
 class _TorchTimer(_Timer):
-    """Runs each cluster's own graph in its engine's place."""
+    """Runs Torch's own ops in a cluster's place, where it is known which those are."""
 
     prefix = "in Torch: "
 
     def __init__(self, session: Session) -> None:
         super().__init__(session)
-        self._programs: dict[str, Program] = {
-            name: compile_graph(source.graph) for name, source in session.sources.items()
-        }
+        sources = session.plain_sources()
+        self._programs = {name: compile_graph(source.graph) for name, source in sources.items()}
+        self.replaced = set(sources)
+
+    def layout(self, stretch: Stretch, layout: Layout, inputs: Sequence[Any]) -> Sequence[Any]:
+        if len(layout.clusters) != 1 or layout.fallbacks:
+            return super().layout(stretch, layout, inputs)
+        self.replaced.add(layout.clusters[0].name)
+        return super().cluster(layout.clusters[0], stretch.torch_layout, inputs)
 
     def cluster(self, cluster: Cluster, engine: Engine, inputs: Sequence[Any]) -> Sequence[Any]:
         return super().cluster(cluster, self._programs.get(cluster.name, engine), inputs)

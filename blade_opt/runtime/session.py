@@ -73,6 +73,11 @@ class Session:
         given = self.config.tolerance
         return Tolerance(EIGHT_BIT_TOLERANCE if callable(given) else given, floor)
 
+    def plain_sources(self) -> dict[str, Source]:
+        """Those that no lowering or fusion rewrote, which hold no weights of their own."""
+        plain = {stretch.torch_layout.graph for stretch in self.stretches}
+        return {name: source for name, source in self.sources.items() if source.stretch in plain}
+
     def record(self, miss: Miss) -> None:
         """Counts a miss, or refuses the call if the user asked for that."""
         if not self.serving:

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from blade_opt.calls import shapes_of
+from blade_opt.errors import BladeError
 from blade_opt.ir.program import call_target, interpret
 from blade_opt.plan import Cluster
 from blade_opt.runtime.engine import Engine
@@ -20,6 +21,8 @@ class Stepper:
     """Subclasses wrap `op`, `cluster` and `layout`. CUDA graphs are not replayed meanwhile."""
 
     def __init__(self, session: Session) -> None:
+        if session.plan.clusters and not session.dispatchers:
+            raise BladeError("This takes the result of optimize, not of optimize_generation.")
         self.session = session
 
     def op(self, node: fx.Node, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

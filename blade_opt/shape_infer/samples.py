@@ -1,13 +1,13 @@
 """The forms that `sample_inputs` may take, as a stream of calls."""
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
 from blade_opt.calls import Call
-from blade_opt.errors import SampleError, suggest
+from blade_opt.errors import BladeError, SampleError, suggest, summarize
 
 
 class Sample:
@@ -15,6 +15,15 @@ class Sample:
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         self.args, self.kwargs = args, kwargs
+
+    def run(self, function: Callable[..., Any], index: int) -> Any:
+        try:
+            return function(*self.args, **self.kwargs)
+        except BladeError:
+            raise
+        except Exception as error:  # the user's code
+            cause = summarize(error)
+            raise SampleError(f"Sample {index} makes the module raise {cause}") from error
 
 
 def _as_sample(given: Any) -> Sample:

@@ -87,6 +87,14 @@ def test_profile_has_each_cluster_and_fallback(device, randn):
     assert {*names, "aten::gelu"} <= ranges
 
 
+@pytest.mark.parametrize("tool", [debug.compare, debug.profile])
+def test_a_call_that_the_module_rejects(tool):
+    fast = optimize(blocks(1), torch.randn(2, 8))
+    with pytest.raises(blade_opt.SampleError, match="Sample 1 makes the module raise"):
+        tool(fast, [torch.randn(2, 8), torch.randn(2, 9)])
+    check(fast, fast.module, torch.randn(2, 8))
+
+
 def test_the_profile_command_writes_a_trace(monkeypatch, tmp_path):
     torch.save(torch.randn(4, 8), tmp_path / "samples.pt")
     torch.jit.save(torch.jit.script(blocks(1)), tmp_path / "model.pt")

@@ -143,6 +143,15 @@ def test_a_written_buffer_is_the_modules_own():
     assert module.count == 3
 
 
+def test_inference_mode(device, randn):
+    module = Net(lambda m, x: m.a(x))
+    fast = compiled(module, device)
+    with torch.inference_mode():
+        for _ in range(2):
+            assert agrees(fast, module, randn(2, 8)) == 1
+            module.a.weight.neg_()
+
+
 def test_gradients_flow_in_torch(caplog):
     module, x = Net(lambda m, x: m.a(x)), torch.randn(2, 8)
     with torch.enable_grad():

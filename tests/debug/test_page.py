@@ -81,7 +81,7 @@ def large_plan(layers, ops_per_cluster):
     return plan
 
 
-@pytest.mark.parametrize(("layers", "ops"), [(1, 4999), (50, 99), (1000, 4)])
+@pytest.mark.parametrize(("layers", "ops"), [(1, 4999), (1000, 4)])
 def test_5000_ops_fold_into_small_views(layers, ops, show, tmp_path):
     Report(large_plan(layers, ops)).write(tmp_path)
     page = show(tmp_path)

@@ -164,6 +164,7 @@ def test_timing_for_a_dump_does_not_advance_state(wrap, tmp_path):
     fast = optimize(wrap(copy.deepcopy(module)), torch.randn(2, 8), dump_dir=tmp_path)
     assert report(fast)["clusters"][0]["calls"] == 0 and report(fast)["milliseconds"]
     check(fast, module, torch.randn(2, 8))
+    assert debug.compare(fast, torch.randn(2, 8)).departure is None
 
 
 def test_reasons_are_ranked_by_the_time_they_cost():

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from blade_opt.capture.state import same_randomness
-from blade_opt.capture.torchscript.jit import has_state
 from blade_opt.compare import DEFAULT_TOLERANCE, EIGHT_BIT_TOLERANCE, TF32_TOLERANCE, Tolerance
 from blade_opt.compare import compare as compare_values
 from blade_opt.debug.first_op import Suspect, first_in_engine, first_in_rewrites
@@ -65,14 +64,13 @@ class Findings:
 def compare(fast: Any, new_inputs: Any) -> Findings:
     """Runs the calls, checking each engine against Torch on the same inputs, until one departs."""
     session, findings = session_of(fast), Findings()
-    stateful = session.has_state or (isinstance(fast, torch.jit.ScriptModule) and has_state(fast))
     for index, sample in enumerate(MadeUp(session.device).expand(new_inputs)):
         checker = _Checker(session)
         with torch.no_grad(), quietly():
             with checker.installed():
                 actual = _run(fast, sample, index, session)
             findings.departure = checker.first_departure(index)
-            if findings.departure is None and not (checker.suspects or stateful):
+            if findings.departure is None and not (checker.suspects or _has_state(fast)):
                 findings.departure = checker.whole(fast, sample, index, actual)
         if findings.departure:
             return findings
@@ -83,6 +81,12 @@ def compare(fast: Any, new_inputs: Any) -> Findings:
         cause = next(iter(session.plan.misses), "the module has no clusters")
         raise BladeError(f"Nothing was compared, since every call ran in Torch: {cause}.")
     return findings
+
+
+def _has_state(fast: Any) -> bool:
+    """Then a call cannot be run again in Torch. Freezing leaves only attributes that change."""
+    scripted = isinstance(fast, torch.jit.ScriptModule)
+    return session_of(fast).has_state or (scripted and "prim::GetAttr" in str(fast.graph))
 
 
 def _run(fast: Any, sample: Sample, index: int, session: Session) -> Any:

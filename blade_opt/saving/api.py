@@ -9,7 +9,6 @@ import torch
 from torch import nn
 
 from blade_opt.generation.generator import Generator
-from blade_opt.kernels.registry import has_triton
 from blade_opt.runtime.module import session_of
 from blade_opt.saving.archive import SavedFileError, replacing
 from blade_opt.saving.files import Input, Output, explained
@@ -81,11 +80,6 @@ def _load_generator(
     saved: dict[str, Any], source: Input, model: nn.Module | None
 ) -> tuple[Generator, list[str]]:
     state = saved["state"]
-    if state["kernels"] and not has_triton(source.device):
-        raise SavedFileError(
-            f"its decoder runs on Triton kernels, which {source.device} cannot. "
-            "Run optimize_generation on this machine"
-        )
     if model is not None:
         model = matching_copy(model, state["weights"], source.device)
     modules = {

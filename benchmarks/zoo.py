@@ -39,7 +39,7 @@ def detector(name, scripted, pretrained):
     models.with_real_statistics(module.backbone, normalized(photos(0, 4, 320, 320)))
     for path, layer in module.named_modules():  # random heads would score all boxes alike
         if path.endswith(("cls_logits", "cls_score")):
-            layer.weight.data *= 5 if "rcnn" in name else 3
+            layer.weight.data *= {"ssd": 3, "ret": 100}.get(name[:3], 5)
 
     def call(first, *sizes):
         return Sample([photos(first + i, 1, *size)[0] for i, size in enumerate(sizes)])
@@ -181,12 +181,15 @@ def try_model(name, device, pretrained):
     for call in (*samples, *unseen):
         moved = tree_map_only(torch.Tensor, lambda t: t.to(device), (call.args, call.kwargs))
         call.args, call.kwargs = moved
-    start = time.perf_counter()
-    fast = blade_opt.optimize(module, samples, backend=BACKENDS[device])
+    start, is_detector = time.perf_counter(), name.split(",")[0] in DETECTORS
+    if device == "cuda":  # TensorRT compiles for each hot shape and engine, so have fewer of both
+        samples = samples[:1] * 4 + samples
+    fewest = 5 if device == "cuda" and is_detector else 1
+    options = {"backend": BACKENDS[device], "min_block_size": fewest, "cache_limit": 0}
+    fast = blade_opt.optimize(module, samples, **options)
     seconds, error, unmatched = time.perf_counter() - start, 0.0, 0.0
     for call in unseen:
         actual, expected = (each(*call.args, **call.kwargs) for each in (fast, module))
-        is_detector = name.split(",")[0] in DETECTORS
         found = (
             detection_error(actual, expected)
             if is_detector

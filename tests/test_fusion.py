@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from blade_opt.backends.base import Backend
-from blade_opt.backends.fused import Fused, FusedEngine
+from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.kernels import attention, detection, normalization, products
 from blade_opt.kernels.registry import TUNABLES
 from blade_opt.pipeline import candidates
@@ -21,13 +21,15 @@ def fused(device, monkeypatch):
     """Optimizes with the fused backend, and returns the result with the ops that it runs."""
     if device == "cpu":
         monkeypatch.setattr(Fused, "__init__", Backend.__init__)
-        monkeypatch.setattr(Fused, "build", lambda self, job: FusedEngine(job.graph))
+        monkeypatch.setattr(Fused, "build", lambda self, job: FusedEngine(graph_source(job)))
         monkeypatch.setitem(candidates._BY_DEVICE, "cpu", ["fused"])
 
     def run(module, samples, **options):
         fast = optimize(module, samples, device, backend="fused", **options)
         engines = [e for s in fast._blade_session.stretches for e in s.layouts[0].engines]
-        return fast, [str(node.target) for engine in engines for node in engine.graph.nodes]
+        return fast, [
+            str(node.target) for engine in engines for node in engine.source["graph"].nodes
+        ]
 
     return run
 
@@ -191,7 +193,7 @@ def test_every_implementation_agrees(case):
             ran += 1
         except NotImplementedError:
             pass
-    assert ran >= len(others) - 1
+    assert ran >= min(len(others), 8)
 
 
 @pytest.mark.gpu

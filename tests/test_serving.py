@@ -15,6 +15,8 @@ from blade_opt.backends.base import BackendUnavailableError
 from blade_opt.backends.tensorrt import backend as tensorrt_backend
 from blade_opt.backends.tensorrt.library import INSTALL_HINT
 from blade_opt.compare import relative_error
+from blade_opt.ir.program import call_target
+from blade_opt.pipeline import bounds
 from tests.support import Net, assert_close, check, engine_calls, optimize, report
 
 GPU_BACKENDS = ["tensorrt", "fused", "inductor"]
@@ -100,6 +102,17 @@ def test_repeated_shapes_replay_and_outputs_are_kept(backend):
         kept = [fast(x) for x in inputs]
     assert_close(kept, [module(x).detach() for x in inputs], 1e-2)
     assert graphs.size == 4 and engine_calls(fast) == 2 * len(inputs)
+
+
+@pytest.mark.gpu
+def test_a_capture_that_fails_leaves_torch_working(monkeypatch):
+    monkeypatch.setattr(bounds, "_noting_syncs", call_target)
+    module, x = Net(lambda m, x: torch.linalg.inv(m.a(x) / 9 + x)), torch.eye(8, device="cuda")
+    fast = optimize(module, x, "cuda", backend="fused")
+    assert "without CUDA graphs" in report(fast)["notes"][0]
+    check(fast, module, x + torch.rand_like(x) / 9)
+    torch.cuda.empty_cache()
+    check(optimize(module.a, x, "cuda"), module.a, x)
 
 
 @pytest.mark.gpu

@@ -58,6 +58,13 @@ def test_writes(body, device, randn):
     assert engine_ops(fast).count("aten::linear") >= 1
 
 
+def test_an_op_that_returns_several_views_joins_the_engine():
+    module = Net(lambda m, x: torch.stack(torch.meshgrid(m.a(x)[:, 0], x[0], indexing="ij")))
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(6, 8)])
+    check(fast, module, torch.randn(4, 8))
+    assert len(report(fast)["clusters"]) == 1
+
+
 def test_samples_are_not_written_to():
     x = torch.randn(4, 8)
     kept = x.clone()

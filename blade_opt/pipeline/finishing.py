@@ -121,11 +121,7 @@ def milliseconds(
     rivals: dict[str, Function], observed: Observed, runner: Runner, context: Context
 ) -> dict[str, float]:
     """Each function's time over the most frequent calls."""
-    calls = []
-    for group in observed.groups.values():
-        hot = [shapes for extent in group.ranges for shapes in extent.opt]
-        by_shapes = {example.call.shapes: example.call for example in group.examples}
-        calls += [by_shapes[shapes] for shapes in hot if shapes in by_shapes]
+    calls = observed.hot_calls
     totals = dict.fromkeys(rivals, 0.0)
     for call in calls:
         with runner.state.preserved(context.device):

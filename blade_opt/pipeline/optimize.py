@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from blade_opt.calls import Call, autocast_as
+from blade_opt.calls import autocast_as
 from blade_opt.capture.snapshot import own_hooks, snapshot
 from blade_opt.capture.state import ModuleState, same_randomness
 from blade_opt.capture.torchscript import jit
@@ -148,18 +148,8 @@ def _finish(
     if context.config.dump_dir is not None:
         context.steps.show("Timing each cluster for the dump")
         with runner.state.preserved(context.device):
-            calls = [partial(call.copy().apply, rivals[0]) for call in _hot_calls(observed)]
+            calls = [partial(call.copy().apply, rivals[0]) for call in observed.hot_calls]
             context.session.plan.profile = measure(context.session, calls)
-
-
-def _hot_calls(observed: Observed) -> list[Call]:
-    """For each kind the real calls at its most frequent shapes, or else its first."""
-    calls = []
-    for group in observed.groups.values():
-        by_shapes = {example.call.shapes: example.call for example in group.examples}
-        hot = dict.fromkeys(shapes for extent in group.ranges for shapes in extent.opt)
-        calls += [by_shapes[each] for each in hot if each in by_shapes] or [group.examples[0].call]
-    return calls
 
 
 def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:

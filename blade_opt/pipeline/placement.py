@@ -43,9 +43,14 @@ def place(part: Part, context: Context) -> Stretch:
     else:
         context.steps.show(f"Timing {name}")
         rivals = [torch_layout(part, context, Reason.SLOWER), *(c for c in candidates if c.engines)]
+        varies = any(extent.min != extent.max for extent in ranges)
+        steady = [layout for layout in rivals if not (varies and layout.stalls_on_new_shapes)]
         choices = {
-            at: _fastest(name, rivals, inputs, replays, context) for at, inputs in timed.items()
+            at: _fastest(name, rivals if at in hot else steady, inputs, replays, context)
+            for at, inputs in timed.items()
         }
+        if not any(layout in steady for layout in choices.values()):  # for every other shape
+            choices[()] = _fastest(name, steady, next(iter(timed.values())), replays, context)
     dtypes = [fake.dtype for fake in value(placeholders(part.graph))]
     return Stretch(name, context.session, plain, choices, dtypes, hot if replays else [])
 

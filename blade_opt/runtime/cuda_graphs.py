@@ -7,8 +7,9 @@ out before the next may start.
 
 import gc
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -118,10 +119,23 @@ class GraphStore:
             try:
                 return run(*statics)
             finally:
-                graph.capture_end()
+                self._end(graph)
         finally:
             if collecting:
                 gc.enable()
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            # Torch leaves its allocator and generator in capture mode, where random ops raise.
+            with suppress(RuntimeError):
+                torch._C._cuda_endAllocateToPool(self.device.index, self._pool)
+            with warnings.catch_warnings(action="ignore"):
+                empty = torch.cuda.CUDAGraph()
+                empty.capture_begin(capture_error_mode="thread_local")
+                empty.capture_end()
+            raise
 
     def reset(self) -> None:
         """Starts a new pool, so that the old one is freed with its last graph."""

@@ -12,6 +12,8 @@ class Engine(ABC):
 
     source: dict[str, Any]  # what it is built from, as data, for a rebuild on another machine
 
+    stalls_on_new_shapes = False  # whether it compiles kernels during such a call
+
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         """Runs on the current stream, and returns fresh tensors."""

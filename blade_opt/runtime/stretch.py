@@ -43,6 +43,10 @@ class Layout:
     def for_capture(self) -> partial[list[torch.Tensor]]:
         return partial(self.run, [engine.for_capture() for engine in self.engines])
 
+    @property
+    def stalls_on_new_shapes(self) -> bool:
+        return any(engine.stalls_on_new_shapes for engine in self.engines)
+
     def count(self) -> None:
         for cluster in self.clusters:
             cluster.calls += 1
@@ -86,9 +90,12 @@ class Stretch:
             return self.torch_layout
         if shapes in self.choices:
             return self.choices[shapes]
-        size = volume(shapes)
-        nearest = min(self.choices, key=lambda at: abs(math.log((volume(at) + 1) / (size + 1))))
-        return self.choices[nearest]
+        size = volume(shapes) + 1
+
+        def unfitness(at: Shapes) -> tuple[bool, float]:
+            return self.choices[at].stalls_on_new_shapes, abs(math.log((volume(at) + 1) / size))
+
+        return self.choices[min(self.choices, key=unfitness)]
 
     def _is_due(self, shapes: Shapes) -> bool:
         assert self.session.graphs is not None

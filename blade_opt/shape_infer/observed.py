@@ -113,3 +113,13 @@ class Observed:
     @property
     def examples(self) -> list[Example]:
         return [example for group in self.groups.values() for example in group.examples]
+
+    @property
+    def hot_calls(self) -> list[Call]:
+        """For each kind the real calls at its most frequent shapes, or else its first."""
+        calls = []
+        for group in self.groups.values():
+            real = {example.call.shapes: example.call for example in group.examples}
+            hot = dict.fromkeys(shapes for extent in group.ranges for shapes in extent.opt)
+            calls += [real[each] for each in hot if each in real] or [group.examples[0].call]
+        return calls

@@ -23,6 +23,7 @@ from blade_opt.backends.onnx.dialect import ConversionError, Dialect
 from blade_opt.backends.onnx.exact_products import SplittingRecorder
 from blade_opt.backends.onnx.ops import OWN_CONVERSIONS, onnx_dtype
 from blade_opt.errors import summarize
+from blade_opt.ir.host_ops import laid_out
 from blade_opt.ir.nodes import (
     calls_in,
     op_name,
@@ -110,7 +111,7 @@ class Converter:
             return (
                 self.op.SequenceAt(source, index) if isinstance(source, ir.Value) else source[index]
             )
-        if node.meta.get("plumbing"):  # strides mean nothing in ONNX
+        if node.target is laid_out:  # strides mean nothing in ONNX
             return values[node.args[0]]  # type: ignore[index]
         for refuse in self.dialect.refusals:
             if cause := refuse(node):

@@ -14,9 +14,11 @@ from blade_opt.backends.onnx.dialect import Dialect
 from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, tensors_in, value
 
 Rewrite = Callable[[Any, dict[str, Any]], Any]
-_ORDERING = families(
+_UNFAITHFUL = families(
     "topk sort argsort msort scatter_reduce aminmax adaptive_max_pool1d adaptive_max_pool2d "
-    "adaptive_max_pool3d"
+    "adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d floor_divide remainder atan2 "
+    "angle heaviside var_mean std_mean cosine_similarity logcumsumexp trace diag norm fmax fmin "
+    "margin_ranking_loss multi_margin_loss multilabel_margin_loss binary_cross_entropy"
 )
 _DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
 
@@ -121,9 +123,13 @@ def _sign_by_comparing(op: Any, given: dict[str, Any]) -> Any:
     return (source > 0).to(source.dtype) - (source < 0).to(source.dtype)
 
 
-def _refuse_ordering(node: fx.Node) -> str | None:
+def _refuse_unfaithful(node: fx.Node) -> str | None:
     floats = any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
-    return "it would order a NaN differently" if packet(node) in _ORDERING and floats else None
+    if packet(node) is aten.linalg_vector_norm:
+        differs = arguments(node)["ord"] not in (1, 2)
+    else:
+        differs = packet(node) in _UNFAITHFUL or bool(node.kwargs.get("rounding_mode"))
+    return "it would treat NaN or infinity differently" if differs and floats else None
 
 
 def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
@@ -196,7 +202,7 @@ TENSORRT = Dialect(
         **dict.fromkeys(families("max_pool1d max_pool2d max_pool3d"), _pooled_with_nan),
         aten.sign: _sign_by_comparing,
     },
-    refusals=(*_COMMON_REFUSALS, _refuse_ordering),
+    refusals=(*_COMMON_REFUSALS, _refuse_unfaithful),
     # Each of these makes TensorRT wait for the GPU, which a CUDA graph cannot do.
     banned_ops=_COMMON_BANS | {"NonZero", "Compress"},
     fused_attention=True,

@@ -32,6 +32,7 @@ class TensorRTEngine(Engine):
         self, library: Library, plan: Any, profiles: Sequence[Range], device: torch.device
     ) -> None:
         self._library, self.profiles, self._device = library, list(profiles), device
+        self.stalls_on_new_shapes = library.is_rtx
         with torch.cuda.device(device):
             self._runtime = library.trt.Runtime(library.logger)
             self._engine = engine = self._runtime.deserialize_cuda_engine(plan)

@@ -5,6 +5,7 @@ python -m benchmarks.generation gpu   # fp16 at the real sizes, against transfor
 """
 
 import argparse
+import gc
 import json
 import multiprocessing
 import time
@@ -108,6 +109,7 @@ class Ours:
 
     def facts(self, case):
         session_of(self.fast).kept.clear()  # the buffers of the other cases
+        gc.collect()
         torch.cuda.reset_peak_memory_stats()
         self.run(case)
         clusters = blade_opt.report(self.fast).to_dict()["clusters"]

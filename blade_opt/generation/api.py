@@ -9,7 +9,7 @@ from blade_opt.api import optimize, warmup
 from blade_opt.capture.snapshot import snapshot
 from blade_opt.capture.state import same_randomness
 from blade_opt.config import Config, ConfigLike, resolve_config
-from blade_opt.errors import BladeError, ConfigError, suggest
+from blade_opt.errors import BladeError
 from blade_opt.generation.decoding import Regions
 from blade_opt.generation.families import family_of
 from blade_opt.generation.generator import Generator
@@ -18,6 +18,7 @@ from blade_opt.generation.settings import options_of
 from blade_opt.generation.spec import Spec
 from blade_opt.kernels.registry import has_triton
 from blade_opt.passes.half_precision import HEADROOM
+from blade_opt.pipeline.optimize import check_module_names
 from blade_opt.pipeline.sampling import device_of
 
 
@@ -33,7 +34,7 @@ def optimize_generation(
     family_of(model)
     if any(module.training for module in model.modules()):
         raise BladeError("The model is in training mode. Call model.eval() before optimizing.")
-    _check_module_names(model, resolved)
+    check_module_names(model, resolved)
     device = device_of(model)
     assert device is not None
     with torch.inference_mode(False), torch.no_grad(), same_randomness(device):
@@ -108,13 +109,6 @@ def _narrower_cache(steps: list[tuple[Any, ...]], spec: Spec, precision: str) ->
         return None
     peak = max(each.abs().max() for *_, cache, _, memory in steps for each in (cache, *memory))
     return name if peak * HEADROOM <= torch.finfo(getattr(torch, name)).max else None
-
-
-def _check_module_names(model: Any, config: Config) -> None:
-    known = {name for name, _ in model.named_modules(remove_duplicate=False) if name}
-    for name in config.torch_executed_modules:
-        if name not in known:
-            raise ConfigError(f"torch_executed_modules: no module {name!r}. {suggest(name, known)}")
 
 
 def _paths_in(region: torch.nn.Module, names: tuple[str, ...]) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,7 +22,6 @@ class _Pinned:
 
     def __init__(self, fast: Any) -> None:
         self._fast = fast
-        self._engines: dict[Stretch, Callable[..., Sequence[Tensor]]] = {}
         self._run: Callable[[], Any] | None = None
         self.layouts: list[Layout] = []
 
@@ -35,19 +35,23 @@ class _Pinned:
         entry = self._fast.forward
         variant, leaves = entry.select(args, {}) if isinstance(entry, Dispatcher) else (None, [])
         if variant is None:  # the module was left to Torch
-            return lambda: self._fast.module(*args)
-        stretches: list[Any] = [self._pin(stretch) for stretch in variant.stretches]
+            return partial(self._fast.module, *args)
+        stretches: list[Any] = [_pin(stretch, self.layouts) for stretch in variant.stretches]
         pinned = replace(variant, stretches=stretches)
-        return lambda: pinned.run(leaves)
+        return partial(pinned.run, leaves)
 
-    def _pin(self, stretch: Stretch) -> Callable[..., Sequence[Tensor]]:
-        def run(*inputs: Tensor) -> Sequence[Tensor]:
-            if stretch not in self._engines:
-                self.layouts.append(stretch.layout_for(tuple(each.shape for each in inputs)))
-                self._engines[stretch] = self.layouts[-1].for_capture()
-            return self._engines[stretch](*inputs)
 
-        return run
+def _pin(stretch: Stretch, used: list[Layout]) -> Callable[..., Sequence[Tensor]]:
+    """Not a method: a reference cycle would keep a dropped graph's buffers alive."""
+    engines: list[Callable[..., Sequence[Tensor]]] = []
+
+    def run(*inputs: Tensor) -> Sequence[Tensor]:
+        if not engines:
+            used.append(stretch.layout_for(tuple(each.shape for each in inputs)))
+            engines.append(used[-1].for_capture())
+        return engines[0](*inputs)
+
+    return run
 
 
 class ReplayedDecoding(Decoding):

@@ -1,13 +1,15 @@
 """Options of `optimize_generation`, each of which needs a preparation of its own."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 
 import blade_opt
+from blade_opt.generation.replaying import _Pinned
 from tests.generation.support import BACKENDS, check, logits_error, prompts, trained
-from tests.support import engine_ops, left_in_torch, report
+from tests.support import assert_close, engine_ops, left_in_torch, report
 
 
 def test_snapshot_with_own_generation_config_and_no_cache(device):
@@ -46,6 +48,16 @@ def test_half_models(family, backend):
             assert len(check(fast, model, **call).unique()) > 4
     assert logits_error(fast, model, **sample, max_length=8) < 2e-2
     assert not any("CUDA graph" in note for note in report(fast)["notes"])
+
+
+def test_a_pinned_region_runs_on_engines_and_frees_its_inputs(bart, device):
+    encoder, batch = bart[0].modules["encoder"], prompts(2, 8, device)
+    ids, mask = batch.pop("input_ids"), batch["attention_mask"].bool()
+    pinned, alive = _Pinned(encoder), weakref.ref(ids)
+    assert_close(pinned(ids, mask), encoder.module(ids, mask))
+    assert all(layout.engines for layout in pinned.layouts) and pinned.layouts
+    del pinned, ids
+    assert alive() is None
 
 
 @pytest.mark.gpu

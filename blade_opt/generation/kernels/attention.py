@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.generation.kernels.overlap import start_next, wait_for_previous
-from blade_opt.kernels.triton.launch import launch
+from blade_opt.kernels.triton.launch import launch, wait_for_inputs
 
 _FEW_PROGRAMS = 512  # up to here latency counts, so each program takes more at once
 # By whether there are few programs: the most key elements read at once, and those per warp.
@@ -50,7 +49,6 @@ def _attend_cache(
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next(OVERLAP)
     row, head, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(0).to(tl.int64)
     lanes, times = tl.arange(0, LANES), tl.arange(0, BLOCK)
     used, within = lanes < SIZE, head * SIZE + lanes
@@ -63,7 +61,7 @@ def _attend_cache(
     peak, total = tl.zeros((), tl.float32), tl.full((), 1, tl.float32)
     if by_distance is not None:
         peak += tl.load(by_distance + head).to(tl.float32)
-    wait_for_previous(OVERLAP)
+    wait_for_inputs(OVERLAP)
 
     q = tl.load(query + row * query_stride + within, used, 0).to(tl.float32) * scale
     own_key = tl.load(key + row * key_stride + within, used, 0).to(tl.float32)
@@ -94,7 +92,6 @@ def _attend_prompt(
     HEADS: tl.constexpr, SIZE: tl.constexpr, LANES: tl.constexpr, BLOCK: tl.constexpr,
     OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next(OVERLAP)
     row, head = tl.program_id(0), tl.program_id(1)
     lanes, places, prompt = tl.arange(0, LANES), tl.arange(0, BLOCK), row // width
     used, within = lanes < SIZE, head * SIZE + lanes
@@ -103,7 +100,7 @@ def _attend_prompt(
     keys, values, bias = _prompt_block(places, length, own_keys, own_values, own_mask, used, SIZE)
     peak = tl.full((), -1e30, tl.float32)  # finite, in case a whole block is padding
     total, mixed = tl.zeros((), tl.float32), tl.zeros((LANES,), tl.float32)
-    wait_for_previous(OVERLAP)
+    wait_for_inputs(OVERLAP)
 
     q = tl.load(query + row * query_stride + within, used, 0).to(tl.float32) * scale
     peak, total, mixed = _absorb(q, keys, values, bias, peak, total, mixed)

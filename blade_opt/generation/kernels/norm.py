@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.generation.kernels.overlap import start_next, wait_for_previous
-from blade_opt.kernels.triton.launch import launch
+from blade_opt.kernels.triton.launch import launch, wait_for_inputs
 
 
 @triton.jit
@@ -16,9 +15,8 @@ def _clamp_and_norm(
 ):  # fmt: skip
     lanes = tl.arange(0, LANES)
     used, at = lanes < WIDTH, tl.program_id(0) * WIDTH + lanes
-    start_next(OVERLAP)
     scales = tl.load(weight + lanes, used, 0)
-    wait_for_previous(OVERLAP)
+    wait_for_inputs(OVERLAP)
     values = tl.load(source + at, used, 0).to(tl.float32)
     values = tl.where(values > limit, limit, tl.where(values < -limit, -limit, values))
     tl.store(clamped + at, values, used)

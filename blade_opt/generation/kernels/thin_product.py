@@ -7,8 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.generation.kernels.overlap import start_next, wait_for_previous
-from blade_opt.kernels.triton.launch import aligned, launch
+from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 from blade_opt.kernels.triton.products import _ACTIVATIONS, _activate
 
 _MAX_PART = 1024  # of the depth; sizes must be powers of 2, so a depth of 768 is three parts
@@ -23,7 +22,6 @@ def _thin_product(
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
     WARPS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    start_next(OVERLAP)
     depth: tl.constexpr = PART * PARTS
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
     row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
@@ -41,7 +39,7 @@ def _thin_product(
     for part in tl.static_range(PARTS):
         held = held + (tl.load(weights + part * PART),)
     total = tl.load(bias + column, has_bias != 0, 0).to(tl.float32)[None, :]
-    wait_for_previous(OVERLAP)
+    wait_for_inputs(OVERLAP)
 
     given = ()
     for part in tl.static_range(PARTS):

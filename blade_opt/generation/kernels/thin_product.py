@@ -37,13 +37,13 @@ def _thin_product(
         present = (row < rows)[None, :, None]
     held = ()
     for part in tl.static_range(PARTS):
-        held = held + (tl.load(weights + part * PART),)
+        held = held + (tl.load(weights + part * PART),)  # type: ignore[assignment]
     total = tl.load(bias + column, has_bias != 0, 0).to(tl.float32)[None, :]
     wait_for_inputs(OVERLAP)
 
     given = ()
     for part in tl.static_range(PARTS):
-        given = given + (tl.load(inputs + part * PART, present, 0),)
+        given = given + (tl.load(inputs + part * PART, present, 0),)  # type: ignore[assignment]
     places, valid = row[:, None] * columns + column[None, :], (row < rows)[:, None]
     total += tl.load(residual + places, valid & (has_residual != 0), 0).to(tl.float32)
     if ROWS == 1:

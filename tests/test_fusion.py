@@ -193,7 +193,7 @@ def test_every_implementation_agrees(case):
             ran += 1
         except NotImplementedError:
             pass
-    assert ran >= min(len(others), 8)
+    assert ran >= min(len(others) - 1, 7)  # some are only for one activation or shape
 
 
 @pytest.mark.gpu

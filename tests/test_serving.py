@@ -15,6 +15,7 @@ from blade_opt.backends.base import BackendUnavailableError
 from blade_opt.backends.tensorrt import backend as tensorrt_backend
 from blade_opt.backends.tensorrt.library import INSTALL_HINT
 from blade_opt.compare import relative_error
+from blade_opt.ir.blank_inputs import runs_on_zeros
 from blade_opt.ir.program import call_target
 from blade_opt.pipeline import bounds
 from tests.support import Net, assert_close, check, engine_calls, optimize, report
@@ -102,6 +103,20 @@ def test_repeated_shapes_replay_and_outputs_are_kept(backend):
         kept = [fast(x) for x in inputs]
     assert_close(kept, [module(x).detach() for x in inputs], 1e-2)
     assert graphs.size == 4 and engine_calls(fast) == 2 * len(inputs)
+
+
+def last_token(m, mask):
+    return m.a(m.b.weight.index_select(0, mask.sum(1) - 1))
+
+
+def test_warming_up_never_runs_on_values_that_an_op_rejects(device):
+    module, mask = Net(last_token), torch.ones(2, 5, dtype=torch.int64, device=device)
+    fast = optimize(module, mask, device, torch_executed_ops=["index_select"])
+    blade_opt.warmup(fast)
+    check(fast, module, mask)
+    lookup = optimize(Net(lambda m, ids: m.a(m.b.weight[ids.view(-1)])), mask, device)
+    graphs = [each._blade_session.stretches[0].torch_layout.graph for each in (fast, lookup)]
+    assert list(map(runs_on_zeros, graphs)) == [False, True]
 
 
 @pytest.mark.gpu

@@ -65,6 +65,12 @@ def test_an_op_that_returns_several_views_joins_the_engine():
     assert len(report(fast)["clusters"]) == 1
 
 
+def test_dropout_in_place_is_nothing_in_eval():
+    module = Net(lambda m, x: m.b(torch.nn.functional.dropout(m.a(x), 0.5, False, inplace=True)))
+    fast = optimize(module, torch.randn(2, 8), require_full_compilation=True)
+    check(fast, module, torch.randn(2, 8))
+
+
 def test_samples_are_not_written_to():
     x = torch.randn(4, 8)
     kept = x.clone()

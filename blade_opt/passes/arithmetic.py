@@ -44,14 +44,17 @@ def tf32_use(graph: fx.Graph) -> list[bool]:
     return [allowed for allowed in map(allows_tf32, calls_in(graph)) if allowed is not None]
 
 
+def is_tie_sensitive(node: fx.Node) -> bool:
+    """Whether the node picks among floats by order or threshold."""
+    floats = (fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
+    return op_name(node) in TIE_SENSITIVE and any(floats)
+
+
 def after_ties(graph: fx.Graph) -> set[fx.Node]:
-    """The nodes that pick among floats by order or threshold, and all that follow from them."""
+    """The nodes that a near-tie can change."""
     shaky: set[fx.Node] = set()
     for node in calls_in(graph):
-        on_floats = any(t.is_floating_point() for t in tensors_in(value(node.all_input_nodes)))
-        if (op_name(node) in TIE_SENSITIVE and on_floats) or shaky.intersection(
-            node.all_input_nodes
-        ):
+        if is_tie_sensitive(node) or shaky.intersection(node.all_input_nodes):
             shaky.add(node)
     return shaky
 

@@ -34,6 +34,7 @@ _RESHAPES = {
     *(aten.unsqueeze, aten.view_as, aten.reshape_as, aten.alias, aten.detach, aten.contiguous),
     *(aten.to, aten.dropout, aten.lift_fresh, aten.type_as, aten.ravel),
 }
+_DROPOUTS = (aten.dropout_, aten.feature_dropout_, aten.alpha_dropout_)
 _STRIDED = (aten.as_strided, aten.sym_stride, aten.sym_storage_offset, aten.as_strided_scatter)
 
 
@@ -101,7 +102,7 @@ class _Functionalizer:
     def _visit(self, node: fx.Node) -> None:
         if packet(node) in _STRIDED:
             raise UnsupportedWriteError(f"{op_name(node)} depends on strides")
-        if packet(node) is aten.detach_:
+        if packet(node) is aten.detach_ or (packet(node) in _DROPOUTS and not is_random(node)):
             self.same[node] = self._resolve(node.args[0])
         elif written := _written_arguments(node):
             self._write(node, written)

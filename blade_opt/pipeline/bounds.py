@@ -55,6 +55,8 @@ def _outcome(region: Region, call: Call, runner: Runner, data_sizes: Binding) ->
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         result = (_noting_syncs if on_gpu else call_target)(node, args, kwargs)
         for fake, real in zip(tree_leaves(value(node)), tree_leaves(result)):
+            if isinstance(real, torch.Tensor) and real.device != getattr(fake, "device", None):
+                node.meta["syncs"] = True  # traced wrongly, so it cannot be part of a CUDA graph
             if isinstance(fake, torch.Tensor | torch.SymInt) and free_unbacked_symbols(fake):
                 data_sizes.update(bind([fake], shapes_of([real])))
         return result

@@ -44,6 +44,8 @@ def place_all(region: Region, parts: list[Part], context: Context) -> tuple[list
     stretches = []
     for part, key in zip(parts, keys):
         stretches.append((key and placer.recall(part, key)) or placer.build(part, key))
+        if context.session.graphs:
+            stretches[-1].warm_inputs = {shapes_of(each): each for each in part.samples}
         context.steps.finish_one()
     return stretches, placer.late_guard()
 

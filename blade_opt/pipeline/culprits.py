@@ -9,11 +9,11 @@ from torch import fx
 
 from blade_opt.backends.base import Backend
 from blade_opt.compare import Tolerance
-from blade_opt.ir.nodes import calls_in, is_computing, op_name
+from blade_opt.ir.nodes import calls_in, is_computing
+from blade_opt.passes.arithmetic import is_tie_sensitive
 from blade_opt.passes.partition import extract, units_of, with_results
 from blade_opt.pipeline.building import Part, build_checked
 from blade_opt.plan import Reason
-from blade_opt.shape_infer.watching import TIE_SENSITIVE
 
 _MAX_BUILDS = 96
 Failure = tuple[Reason, str]
@@ -33,7 +33,7 @@ class CulpritSearch:
         """Whether all agrees once each op that picks by order or threshold gets Torch's input."""
         spans: list[list[fx.Node]] = [[]]
         for node in self._units:
-            if op_name(node) in TIE_SENSITIVE:
+            if is_tie_sensitive(node):
                 spans += [[node], []]
             else:
                 spans[-1].append(node)
@@ -83,7 +83,7 @@ class CulpritSearch:
         pieces = [extract(with_results(nodes), self._cluster.device) for nodes in spans if nodes]
         for piece, part in zip(pieces, self._cluster.inside(pieces)):
             if piece.results and part.samples:
-                if [op_name(node) in TIE_SENSITIVE for node in piece.computing] == [True]:
+                if list(map(is_tie_sensitive, piece.computing)) == [True]:
                     part.samples = [list(map(_untied, part.samples[0]))]
                 self._builds += 1
                 yield build_checked(self._backend, part, "suspect", self._tolerance).failure

@@ -11,6 +11,7 @@ from torch import fx
 
 from blade_opt.calls import Shapes, volume
 from blade_opt.errors import summarize
+from blade_opt.ir.blank_inputs import runs_on_zeros
 from blade_opt.ir.program import compile_graph
 from blade_opt.plan import Cluster, Fallback
 from blade_opt.runtime.cuda_graphs import Replay
@@ -63,6 +64,7 @@ class Stretch:
 
     def __post_init__(self) -> None:
         self._replays: dict[Shapes, tuple[Replay, Layout]] = {}
+        self.warm_inputs: dict[Shapes, Sequence[torch.Tensor]] = {}  # real, until `warm_up`
         self._seen: Counter[Shapes] = Counter()
         self._capturable = self.session.graphs is not None and bool(self.hot)
 
@@ -120,11 +122,13 @@ class Stretch:
 
     def warm_up(self) -> None:
         """Largest first, so that smaller graphs fit in the memory that it leaves."""
+        real, self.warm_inputs = self.warm_inputs, {}
         for shapes in sorted(self.hot, key=volume, reverse=True) if self._capturable else ():
-            device = self.session.device
-            # Zero is a valid index, and a stretch has no effects.
-            pairs = zip(shapes, self.dtypes)
-            self.capture([torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in pairs])
+            if shapes in real:
+                self.capture(real[shapes])
+            elif runs_on_zeros(self.torch_layout.graph):  # a stretch has no effects
+                device, pairs = self.session.device, zip(shapes, self.dtypes)
+                self.capture([torch.zeros(s, dtype=dtype, device=device) for s, dtype in pairs])
 
     def stop_replaying(self) -> None:
         """Launches every op from now on, so that tools can see them."""

@@ -120,7 +120,7 @@ def _blank(graph: Any, kind: Any) -> Any:
 def restore_attributes(frozen: ScriptModule) -> None:
     """Makes what freezing removed reachable from Python again. The graph no longer reads it."""
     unfrozen = vars(frozen)[_UNFROZEN]
-    for name, _ in torch._C._jit_debug_module_iterators(unfrozen._c)["named_attributes"]:
+    for name, _ in torch._C._jit_debug_module_iterators(unfrozen._c)["named_attributes"]:  # type: ignore[attr-defined]
         if not hasattr(frozen, name):
             vars(frozen)[name] = getattr(unfrozen, name)
 

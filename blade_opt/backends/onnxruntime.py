@@ -17,7 +17,7 @@ from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Detour
 
 # Its errors share no base class.
-_ERRORS = tuple(
+_ERRORS: tuple[type[Exception], ...] = tuple(
     each for each in vars(native).values() if isinstance(each, type) and issubclass(each, Exception)
 )
 
@@ -30,7 +30,7 @@ def open_session(path: Path, threads: int) -> ort.InferenceSession:
     options.add_session_config_entry("session.force_spinning_stop", "1")
     try:
         return ort.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    except (*_ERRORS, RuntimeError) as error:
+    except _ERRORS + (RuntimeError,) as error:
         raise BuildError(summarize(error).replace(str(path), path.name)) from error
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import nn
+from torch import fx, nn
 
 from blade_opt.calls import Call
 from blade_opt.errors import BladeError
@@ -20,6 +20,12 @@ def without_engines(variant: Variant) -> Variant:
     """The graph as it was captured, which the later guards of conversion do not bind."""
     plain: list[Any] = [stretch.torch_layout for stretch in variant.stretches]
     return replace(variant, stretches=plain, late_guard=Guard(()))
+
+
+def torch_graphs(variant: Variant) -> list[fx.Graph]:
+    """Each stretch's graph as it was captured, whether or not the variant has its engines."""
+    stretches: list[Any] = variant.stretches
+    return [getattr(stretch, "torch_layout", stretch).graph for stretch in stretches]
 
 
 class CapturedForward:

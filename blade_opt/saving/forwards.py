@@ -13,7 +13,7 @@ from blade_opt.runtime.scripted import Gate, ScriptedForward
 from blade_opt.runtime.session import Session
 from blade_opt.runtime.stretch import Layout
 from blade_opt.saving.engines import Arrival
-from blade_opt.saving.fallback import CapturedForward
+from blade_opt.saving.fallback import CapturedForward, torch_graphs
 from blade_opt.saving.scripts import pack_script, region_calls, unpack_script
 from blade_opt.saving.stretches import pack_stretch, unpack_stretch
 
@@ -31,9 +31,7 @@ def pack_forward(forward: Any) -> dict[str, Any]:
         content = {"script": pack_forward(forward.script), "kinds": forward.kinds}
         return {"form": "scripted", "signature": signature, **content}
     if isinstance(forward, CapturedForward):
-        variants = [
-            _pack_variant(each, [s.graph for s in each.stretches]) for each in forward.variants
-        ]  # type: ignore[attr-defined]
+        variants = [_pack_variant(each, torch_graphs(each)) for each in forward.variants]
         return {"form": "captured", "signature": signature, "variants": variants}
     variants = [_pack_variant(v, list(map(pack_stretch, v.stretches))) for v in forward.variants]
     return {

@@ -48,7 +48,9 @@ def pack_module(fast: Any) -> dict[str, Any]:
     entry, root = fast.forward, fast.module
     entry = entry if isinstance(entry, Dispatcher) else None
     installed = {path: vars(each).get("forward") for path, each in root.named_modules()}
-    forwards = {path: each for path, each in installed.items() if isinstance(each, FORWARDS)}
+    forwards: dict[str, Any] = {
+        path: each for path, each in installed.items() if isinstance(each, FORWARDS)
+    }
     whole = None if entry and entry.variants else _whole_forward(fast)
     if whole is not None:
         forwards[""] = whole

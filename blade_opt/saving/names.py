@@ -34,6 +34,10 @@ _GUARD_PARTS = (ast.Expression, ast.BoolOp, ast.BinOp, ast.UnaryOp, ast.Compare,
 _GUARD_PARTS += (ast.Call, ast.Subscript, ast.Constant, ast.Tuple, ast.List, ast.Load)  # type: ignore[assignment]
 _GUARD_PARTS += (ast.operator, ast.boolop, ast.unaryop, ast.cmpop)  # type: ignore[assignment]
 _GUARD_NAMES = {*SYMPY_INTERP, "s", "math", "torch", "min", "max", "abs", "int", "float", "round"}
+_MAKERS: dict[str, Any] = {
+    "namedtuple": functools.partial(namedtuple, rename=True),
+    "enum": enum.Enum,
+}
 
 
 def target_name(target: Any) -> str:
@@ -109,10 +113,8 @@ def find_class(described: dict[str, Any]) -> Any:
 def stand_in(described: dict[str, Any]) -> Any:
     """A class with the same name and fields, and none of the methods."""
     name, form = described["name"].rpartition(".")[2], described["form"]
-    if form == "namedtuple":
-        made: Any = namedtuple(name, described["fields"], rename=True)  # type: ignore[misc]
-    elif form == "enum":
-        made = enum.Enum(name, described["fields"])  # type: ignore[misc]
+    if form in _MAKERS:
+        made = _MAKERS[form](name, described["fields"])
     else:
         made = type(name, (OrderedDict,) if form == "dict" else (), {})
     made.__module__, made.__qualname__ = described["module"], described["name"]

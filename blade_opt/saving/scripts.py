@@ -14,7 +14,7 @@ from blade_opt.saving.archive import SavedFileError
 from blade_opt.saving.names import register_ops
 
 
-def region_calls(script: ScriptModule) -> Iterator[tuple[Any, str]]:
+def region_calls(script: Any) -> Iterator[tuple[Any, str]]:
     """Each node that calls a region, with its key."""
     for node in script.graph.findAllNodes(REGION_OP):
         if (key := node.inputsAt(0).toIValue()) is None:

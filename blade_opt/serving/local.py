@@ -43,7 +43,7 @@ def server_command(repository: Path, http: int, grpc: int) -> tuple[list[str], d
         "grpc-port": grpc,
         "allow-metrics": "false",
     }
-    searched = {
+    searched: dict[str, list[object]] = {
         "PATH": [Path(sys.executable).parent],
         "PYTHONPATH": [Path(__file__).parents[2], *map(os.path.abspath, sys.path)],
         "LD_LIBRARY_PATH": [site / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")],

@@ -7,6 +7,7 @@ from torch import fx
 
 from blade_opt.ir.nodes import aten, packet, placeholders
 from blade_opt.runtime.dispatch import Variant
+from blade_opt.saving.fallback import torch_graphs
 
 _KEEP_ALL = (aten.view, aten.reshape, aten.flatten, aten.unsqueeze, aten.squeeze, aten.contiguous)
 
@@ -15,10 +16,7 @@ def table_sizes(variant: Variant) -> dict[int, int]:
     """By leaf, the fewest rows of the tables that it indexes whole."""
     count = len(variant.stretches)
     inputs = placeholders(variant.graph)
-    graphs: dict[fx.Node, Any] = {
-        node: getattr(stretch, "torch_layout", stretch).graph
-        for node, stretch in zip(inputs, variant.stretches)
-    }
+    graphs = dict(zip(inputs, torch_graphs(variant)))
     found = {leaf: _sizes(node, graphs) for leaf, node in enumerate(inputs[count:])}
     return {leaf: min(sizes) for leaf, sizes in found.items() if sizes}
 

@@ -18,6 +18,7 @@ from blade_opt.ir.sizes import Range
 from blade_opt.saving import names
 from blade_opt.saving.archive import Reader, SavedFileError
 from blade_opt.saving.tensors import StorageTable, read_storage, view_of
+from blade_opt.structure import _Opaque
 
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
@@ -68,6 +69,8 @@ class Encoder:
                 return "slice", self.encode([value.start, value.stop, value.step])
             case types.EllipsisType():
                 return "ellipsis", None
+            case _Opaque():  # nothing in it is ever compared
+                return "opaque", None
             case torch.device():
                 return "device", str(value)
             case type() | types.BuiltinFunctionType():
@@ -144,6 +147,8 @@ class Decoder:
                 return slice(*self.decode(content))
             case "ellipsis":
                 return ...
+            case "opaque":
+                return _Opaque(None)
             case "device":
                 return self._device(content)
             case "class":

@@ -13,7 +13,7 @@ from blade_opt.ir.sizes import hull
 from blade_opt.runtime.module import session_of
 from blade_opt.serving.interface import Interface, Port, Service, Tensors, wire_dtype
 from blade_opt.serving.lookups import table_sizes
-from blade_opt.structure import LEAF, Structure, leaf_names, split, unflatten
+from blade_opt.structure import LEAF, Structure, leaf_names, opaque_type, split, unflatten
 
 
 def signature_for(fast: Any) -> inspect.Signature:
@@ -30,6 +30,8 @@ class ModuleService(Service):
     def __init__(self, fast: Any, kind: int, batching: bool, example: list[Any] | None) -> None:
         self._fast, self._batching = fast, batching
         self._kind, ranges = list(session_of(fast).ranges.items())[kind]
+        if foreign := opaque_type(self._kind.structure):
+            raise BladeError(f"The module takes a {foreign.__name__}, which no client can send.")
         self._range = hull([corner for each in ranges for corner in (each.min, each.max)])
         self._names, self._signature = leaf_names(self._kind.structure), signature_for(fast)
         self._example = example or [

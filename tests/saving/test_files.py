@@ -107,6 +107,14 @@ def test_a_full_disk_leaves_the_old_file_whole(saved, monkeypatch):
     assert not list(saved.parent.glob(".*"))
 
 
+def test_only_a_regular_file_is_replaced(tmp_path):
+    fast = optimize(mlp(), batches())
+    os.mkfifo(tmp_path / "pipe")
+    for name in ("pipe", "."):
+        with pytest.raises(SavedFileError, match="not a regular file"):
+            blade_opt.save(fast, tmp_path / name)
+
+
 def test_a_kill_leaves_the_old_file_whole(saved):
     before = saved.read_bytes()
     # Without the package's own import, which would load Torch.

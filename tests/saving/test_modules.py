@@ -132,6 +132,12 @@ def test_a_kept_forward_needs_the_module_and_brings_its_own_weights(tmp_path, de
     assert untrained.calls == 0
 
 
+def test_an_argument_that_cannot_be_saved_is_left_out(tmp_path):
+    module = Net(lambda self, x, extra: self.a(x) * len(extra))
+    fast = optimize(module, [(x, {1, 2}) for x in batches()])
+    check(reloaded(fast, tmp_path, module=module), module, torch.randn(4, 8), {1, 2, 3})
+
+
 def test_another_module_is_refused(tmp_path):
     fast = optimize(Net(lambda self, x: self.a(x)), batches())
     for other, cause in ((Net(None), "b.weight has other values"), (Counting(), "only one")):

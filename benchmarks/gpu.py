@@ -8,6 +8,7 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import tempfile
 import time
 from collections.abc import Callable
@@ -34,6 +35,7 @@ class Case:
     extras: dict = field(default_factory=dict)  # further ways to run blade_opt
     whole_pass: bool = False
     error: Callable = largest_error
+    apart: tuple = ()  # how the names start of the rivals that get a process of their own
 
 
 def mixed_traffic(seed=0):
@@ -68,11 +70,14 @@ HEADLINE = {
     "bert-32": text_case(models.bert, 32, fp8=FP8),
     "vit-1": image_case("vit", 1),
     "vit-32": image_case("vit", 32, fp8=FP8),
-    "bert-mixed": Case(models.bert, mixed_traffic, {"again": ours()}, whole_pass=True),
+    "bert-mixed": Case(
+        models.bert, mixed_traffic, {"again": ours()}, whole_pass=True, apart=("Torch-TensorRT",)
+    ),
     "faster-rcnn": Case(
         lambda: models.detector("fasterrcnn_resnet50_fpn", box_score_thresh=0.0),
         photos,
         error=models.score_error,
+        apart=("torch.compile",),
     ),
 }
 GELU = {"torch_executed_ops": ["aten::gelu"]}
@@ -125,51 +130,66 @@ FURTHER = {
 }
 
 
-def run_case(name, options, prepared, timing):
-    case, contest = CASES[name], None
+def jobs_for(name, only):
+    """The rivals of a case, by process. One that is slow to prepare gets its own."""
+    rivals = list(rivals_for(name, only))
+    apart = [each for each in rivals if each.startswith(CASES[name].apart)]
+    return [job for job in ([each for each in rivals if each not in apart], apart) if job]
+
+
+def out_of_time(*signal_details):
+    raise TimeoutError("not prepared within the limit")
+
+
+def prepare(name, rivals, deadline):
+    cache = tempfile.mkdtemp()  # nothing comes from an earlier run
+    for variable in ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
+        os.environ[variable] = f"{cache}/{variable}"
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    torch.backends.cudnn.benchmark = True
+    case = CASES[name]
+    module = case.model().cuda().half()
+    contest = Contest(module, case.calls(), torch.device("cuda"), case.whole_pass, case.error)
+    signal.signal(signal.SIGALRM, out_of_time)
+    for rival, enter in rivals_for(name, rivals).items():
+        signal.setitimer(signal.ITIMER_REAL, max(1, deadline - time.time()), 3)
+        with quietly(), suppress(TimeoutError):
+            contest.enter(rival, enter)
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        print(name, contest.results[rival], flush=True)
+    return contest
+
+
+def run_job(name, part, rivals, options, deadline, prepared, timing):
     try:
-        cache = tempfile.mkdtemp()  # every rival starts cold
-        for variable in ("XDG_CACHE_HOME", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"):
-            os.environ[variable] = f"{cache}/{variable}"
-        torch.manual_seed(0)
-        torch.set_num_threads(2)
-        torch.backends.cudnn.benchmark = True
-        module = case.model().cuda().half()
-        contest = Contest(module, case.calls(), torch.device("cuda"), case.whole_pass, case.error)
-        for rival, prepare in rivals_for(name, options.only).items():
-            with quietly():
-                contest.enter(rival, prepare)
-            print(name, contest.results[rival], flush=True)
+        contest = prepare(name, rivals, deadline)
     finally:
-        with suppress(BrokenBarrierError):  # a case that hangs must not cost the others
-            prepared.wait(options.wait)
-    with timing, quietly():
-        results = contest.run(Schedule(iterations=6, duration=options.duration))
+        with suppress(BrokenBarrierError):  # a job that hangs must not cost the others
+            prepared.wait(max(1, deadline + 15 - time.time()))
+    with timing, quietly(), torch.no_grad():
+        results = contest.run(Schedule(iterations=6, warmup=1, duration=options.duration))
+        (options.out / f"{name}.{part}.json").write_text(json.dumps(list(map(asdict, results))))
         print(f"\n{name}\n{table(results)}", flush=True)
         if name in FURTHER and "blade_opt" in contest.functions:
-            with torch.no_grad():
-                print(f"{FURTHER[name].__name__}: {FURTHER[name](contest)}", flush=True)
-    reports = {
-        rival: str(blade_opt.report(function))
-        for rival, function in contest.functions.items()
-        if rival.startswith("blade_opt")
-    }
-    record = {"results": list(map(asdict, results)), "reports": reports}
-    (options.out / f"{name}.json").write_text(json.dumps(record, indent=1))
+            print(f"{FURTHER[name].__name__}: {FURTHER[name](contest)}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
-    parser.add_argument("cases", nargs="*", default=list(HEADLINE), help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--only", action="append", help="a rival to run; default: all")
-    parser.add_argument("--duration", type=float, default=0.3, help="seconds per rival")
-    parser.add_argument("--wait", type=float, default=1800, help="seconds to wait for other cases")
+    parser.add_argument("--duration", type=float, default=0.3, help="seconds of timing per rival")
+    parser.add_argument("--limit", type=float, default=1800, help="seconds for all preparation")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
-    shared = (options, spawn.Barrier(len(options.cases)), spawn.Lock())
-    workers = [spawn.Process(target=run_case, args=(name, *shared)) for name in options.cases]
+    jobs = [
+        (name, *job) for name in options.cases for job in enumerate(jobs_for(name, options.only))
+    ]
+    shared = (options, time.time() + options.limit, spawn.Barrier(len(jobs)), spawn.Lock())
+    workers = [spawn.Process(target=run_job, args=(*job, *shared)) for job in jobs]
     for worker in workers:
         worker.start()
     for worker in workers:

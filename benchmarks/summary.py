@@ -12,11 +12,11 @@ from blade_opt.benchmarking.contest import Result, table
 
 
 def main(folder: Path, plot: Path):
-    files = {name: folder / f"{name}.json" for name in CASES}
+    files = {name: sorted(folder.glob(f"{name}.*.json")) for name in CASES}
     runs = {
-        name: [Result(**each) for each in json.loads(file.read_text())["results"]]
-        for name, file in files.items()
-        if file.exists()
+        name: [Result(**each) for file in parts for each in json.loads(file.read_text())]
+        for name, parts in files.items()
+        if parts
     }
     print("| Case | blade_opt ms | Best peer | Its ms | Speed-up |\n|---|---|---|---|---|")
     speedups = {}

@@ -147,7 +147,7 @@ def peers_on(device: torch.device, **tensorrt_options: Any) -> dict[str, Prepare
     }
     if device.type == "cuda":
         plain = partial(torch_tensorrt, **tensorrt_options)
-        peers["CUDA graph"] = cuda_graph
+        peers = {"eager": eager, "CUDA graph": cuda_graph, **peers}
         peers["Torch-TensorRT"] = plain
         peers["Torch-TensorRT, graphs"] = lambda *given: with_its_cuda_graphs(plain(*given))
     return peers

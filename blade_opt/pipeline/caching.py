@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from blade_opt.backends.base import Backend
 from blade_opt.backends.tensorrt.library import load_library
 from blade_opt.calls import shapes_of
 from blade_opt.compare import Tolerance
+from blade_opt.config import Config
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import calls_in, origin, placeholders, tensors_in, value
@@ -29,12 +31,22 @@ from blade_opt.saving.stretches import pack_stretch, unpack_stretch
 from blade_opt.saving.tensors import content_digest
 from blade_opt.saving.values import Encoder
 
+HIT_NOTE = "Engines and timings came from the engine cache."
 _LIBRARIES = ("onnx", "onnx-ir", "onnxscript", "onnx-graphsurgeon", "onnxruntime", "torchvision")
 _PLAN_LISTS = ("placements", "kept_precise", "notes")  # what placing a stretch adds to
 # The ranges stand for `shapes`, and the others do not change what is built.
 _NOT_IN_KEY = ("shapes", "on_miss", "cache_dir", "cache_limit", "dump_dir")
 # Another run may have more memory, more time or other samples.
-_PASSING = (Reason.BUILD_FAILED, Reason.OUT_OF_TIME, Reason.DISAGREES, Reason.NO_SAMPLE)
+PASSING = (Reason.BUILD_FAILED, Reason.OUT_OF_TIME, Reason.DISAGREES, Reason.NO_SAMPLE)
+
+
+def store_for(config: Config) -> Store | None:
+    """None if the cache is off, or if an entry could not stand for the build that is asked for."""
+    if not config.cache_limit or config.dump_dir or callable(config.tolerance):
+        return None
+    return Store(
+        (config.cache_dir or default_folder()) / "engines", int(config.cache_limit * 2**30)
+    )
 
 
 def place_all(region: Region, parts: list[Part], context: Context) -> tuple[list[Stretch], Guard]:
@@ -55,9 +67,7 @@ class _Placer:
         self._region, self._context, self._plan = region, context, context.session.plan
         self._known_guards = len(region.env.guards) if region.env else 0
         self._recalled: list[str] = []  # the conditions that came with entries
-        config = context.config
-        folder = (config.cache_dir or default_folder()) / "engines"
-        self._store = Store(folder, int(config.cache_limit * 2**30))
+        self._store = None if context.dry_run or context.debugging else store_for(context.config)
 
     def late_guard(self) -> Guard:
         fakes = value(placeholders(self._region.graph))
@@ -66,19 +76,24 @@ class _Placer:
 
     def key(self, part: Part) -> str | None:
         """None where an entry cannot stand for a build."""
-        context, config = self._context, self._context.config
-        watched = config.dump_dir or context.dry_run or context.debugging
-        if watched or callable(config.tolerance) or not (self._store.limit and part.samples):
+        context = self._context
+        if self._store is None or not part.samples:
             return None
         encoder = Encoder(digest)
         try:
-            described = encoder.encode([_problem(self._region, part, context), _tools(context)])
+            described = encoder.encode(
+                [
+                    _problem(self._region, part, context),
+                    describe_tools(context.device, context.backends),
+                ]
+            )
         except SavedFileError:
             return None
         return digest(json.dumps([described, encoder.storages.entries]).encode())
 
     def recall(self, part: Part, key: str) -> Stretch | None:
         context = self._context
+        assert self._store is not None
         try:
             if (file := self._store.open(key)) is None:
                 return None
@@ -96,7 +111,7 @@ class _Placer:
             cluster.name = context.name(cluster.backend)
         self._plan.placements += [replace(p, stretch=stretch.name) for p in saved["placements"]]
         self._plan.kept_precise += saved["kept_precise"]
-        for note in (*saved["notes"], "Engines and timings came from the engine cache."):
+        for note in (*saved["notes"], HIT_NOTE):
             self._plan.note(note)
         context.floor = max(context.floor, saved["floor"])
         self._recalled += saved["guard"].conditions
@@ -117,7 +132,7 @@ class _Placer:
         floor, context.floor = context.floor, 0.0
         stretch = place(part, context)
         reasons = {each.reason for layout in stretch.layouts for each in layout.fallbacks}
-        if key and reasons.isdisjoint(_PASSING):
+        if key and reasons.isdisjoint(PASSING):
             added = {name: getattr(self._plan, name)[count:] for name, count in before.items()}
             # The whole guard so far, since this stretch may rely on what an earlier one assumed.
             entry = {**added, "floor": context.floor, "guard": self.late_guard()}
@@ -126,6 +141,7 @@ class _Placer:
         return stretch
 
     def _write(self, key: str, part: Part, stretch: Stretch, entry: dict[str, Any]) -> None:
+        assert self._store is not None
         try:
             with self._store.writing(key) as file:
                 output = Output(file, self._context.device, _weights(part))
@@ -159,14 +175,14 @@ def _problem(region: Region, part: Part, context: Context) -> dict[str, Any]:
     }
 
 
-def _tools(context: Context) -> dict[str, Any]:
-    backends = [backend.name for backend in context.backends]
+def describe_tools(device: torch.device, backends: list[Backend]) -> dict[str, Any]:
+    names = [backend.name for backend in backends]
     return {
-        **describe_machine(context.device),
+        **describe_machine(device),
         **{name: version_of(name) for name in _LIBRARIES},
         "blade_opt": source_digest(),
-        "backends": backends,
-        "tensorrt": "tensorrt" in backends and load_library().version,
-        "device": context.device,
-        "threads": context.device.type == "cpu" and torch.get_num_threads(),
+        "backends": names,
+        "tensorrt": "tensorrt" in names and load_library().version,
+        "device": device,
+        "threads": device.type == "cpu" and torch.get_num_threads(),
     }

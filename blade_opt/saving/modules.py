@@ -117,7 +117,7 @@ def unpack_module(
         return script
     if module is None:
         return _alone(saved, weights, unpacker)
-    return _around(matching_copy(module, weights, unpacker.session.device), saved, unpacker)
+    return unpack_around(matching_copy(module, weights, unpacker.session.device), saved, unpacker)
 
 
 def _alone(saved: dict[str, Any], weights: Any, unpacker: Unpacker) -> OptimizedModule:
@@ -137,7 +137,7 @@ def _alone(saved: dict[str, Any], weights: Any, unpacker: Unpacker) -> Optimized
     return OptimizedModule(root, entry or whole, unpacker.session)
 
 
-def _around(root: nn.Module, saved: dict[str, Any], unpacker: Unpacker) -> OptimizedModule:
+def unpack_around(root: nn.Module, saved: dict[str, Any], unpacker: Unpacker) -> OptimizedModule:
     session, modules = unpacker.session, dict(root.named_modules())
     for (path, name), (structure, leaves) in saved["lazy"].items():
         session.lazy.initial[modules[path], name] = vars(modules[path]).get(name, UNSET)

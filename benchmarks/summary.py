@@ -22,11 +22,13 @@ def main(folder: Path, plot: Path):
     speedups = {}
     for name, (ours, *others) in runs.items():
         peers = [each for each in others if each.p50 and not each.name.startswith("blade_opt")]
+        if not any(each.name == "eager" for each in peers):  # too few peers for a ranking
+            continue
         best = min(peers, key=lambda each: each.p50)
         speedups[name] = best.p50 / ours.p50
         print(f"| {name} | {ours.p50:.3g} | {best.name} | {best.p50:.3g} | {speedups[name]:.2f}x |")
     mean = statistics.geometric_mean(speedups[name] for name in HEADLINE if name in speedups)
-    print(f"\nGeometric mean of the headline cases: {mean:.2f}x")
+    print(f"\nGeometric mean of {len(speedups.keys() & HEADLINE)} headline cases: {mean:.2f}x")
     for name, results in runs.items():
         print(f"\n### {name}\n\n{table(results)}")
     figure = Figure(figsize=(7, 0.32 * len(speedups) + 1), layout="constrained")

@@ -7,6 +7,7 @@ from typer.testing import CliRunner
 
 import blade_opt
 from blade_opt.backends import inductor
+from blade_opt.backends.fused import FusedEngine, graph_source
 from blade_opt.cli import app
 from blade_opt.pipeline import finishing, placement
 from tests.support import Net, check, left_in_torch, optimize, report
@@ -51,6 +52,18 @@ def test_a_slower_engine_is_given_up(timings, script, monkeypatch):
     fast = blade_opt.optimize(torch.jit.script(module) if script else module, torch.randn(2, 8))
     check(fast, module, torch.randn(2, 8), engines=None)
     assert left_in_torch(fast) == {"aten::linear": "slower"} and not report(fast)["clusters"]
+
+
+@pytest.mark.parametrize(("onnxruntime", "compiles"), [(10, False), (19, True)])
+def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, monkeypatch):
+    script_timings(monkeypatch, torch=20, onnxruntime=onnxruntime, inductor=5)
+    monkeypatch.setattr(
+        inductor.Inductor, "build", lambda self, job: FusedEngine(graph_source(job))
+    )
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
+    check(fast, module, torch.randn(2, 8))
+    assert report(fast)["placements"][0]["chosen"] == ("inductor" if compiles else "onnxruntime")
 
 
 def test_a_missing_compiler_only_removes_a_candidate(monkeypatch):

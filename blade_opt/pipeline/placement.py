@@ -1,11 +1,13 @@
 """Choosing, by measurement, how each stretch runs at each of its shapes."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 import torch
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
+from blade_opt.backends.base import Backend
 from blade_opt.calls import Shapes, shapes_of, volume
 from blade_opt.errors import summarize
 from blade_opt.ir.nodes import placeholders, value
@@ -28,6 +30,7 @@ _MAX_TIMED_SHAPES = 6
 # A second backend is tried only where a stretch takes this long, and this share of the module.
 _WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.5}
 _WORTH_COMPILING_SHARE = 0.1
+_CLEAR_GAIN = 1.3  # over Torch; a C++ compilation takes a minute, and seldom beats that
 
 
 def place(part: Part, context: Context) -> Stretch:
@@ -74,23 +77,40 @@ def _candidates(
     part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
     layouts: list[Layout] = []
-    matters = len(context.backends) > 1 and _matters(plain, timed, context)
     for backend in context.backends:
-        if not layouts or (matters and context.seconds_left > backend.least_seconds):
-            # A search takes many builds, and gains little once a backend has taken everything.
-            search = all(layout.fallbacks for layout in layouts)
-            for label, form in forms.for_backend(backend).items():
-                layouts.append(
-                    _checked(lay_out(form, backend, label, context, search), form, part, context)
-                )
+        if layouts and not _is_worth_trying(backend, part, timed, [plain, *layouts], context):
+            continue
+        # A search takes many builds, and gains little once a backend has taken everything.
+        search = all(layout.fallbacks for layout in layouts)
+        for label, form in forms.for_backend(backend).items():
+            layout = lay_out(form, backend, label, context, search)
+            layouts.append(_checked(layout, form, part, context))
     return layouts
 
 
-def _matters(plain: Layout, timed: dict[Shapes, Inputs], context: Context) -> bool:
-    largest = timed[max(timed, key=volume)]
-    eager = _typical(race({"": partial(plain, *largest)}, context.device, _SCHEDULE)[""])
+def _is_worth_trying(
+    backend: Backend, part: Part, timed: dict[Shapes, Inputs], known: list[Layout], context: Context
+) -> bool:
+    """For a backend after the first. `known` starts with the stretch in Torch."""
+    if context.seconds_left <= backend.least_seconds:
+        return False
+    ranges = ranges_of(placeholders(part.graph), part.bounds)
+    if backend.stalls_on_new_shapes and not any(at in each.opt for each in ranges for at in timed):
+        return False  # it could serve hot shapes only
+
+    def milliseconds(layout: Layout, pick: Callable[..., Shapes]) -> float:
+        run = partial(layout, *timed[pick(timed, key=volume)])
+        return _typical(race({layout.backend: run}, context.device, _SCHEDULE)[layout.backend])
+
     least = _WORTH_COMPILING_MILLISECONDS[context.device.type]
-    return eager >= max(least, _WORTH_COMPILING_SHARE * context.module_milliseconds)
+    if milliseconds(known[0], max) < max(
+        least, _WORTH_COMPILING_SHARE * context.module_milliseconds
+    ):
+        return False
+    if context.device.type == "cpu" and not known[-1].fallbacks:
+        with suppress(Miss):
+            return milliseconds(known[0], min) < _CLEAR_GAIN * milliseconds(known[-1], min)
+    return True
 
 
 def _checked(layout: Layout, form: Part, part: Part, context: Context) -> Layout:

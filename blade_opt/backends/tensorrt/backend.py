@@ -26,6 +26,7 @@ class TensorRT(OnnxBackend):
             raise BackendUnavailableError("TensorRT serves modules on a CUDA device only.")
         super().__init__(device)
         self._library = load_library()
+        self.stalls_on_new_shapes = self._library.is_rtx
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
         with torch.cuda.device(device):
             self._builder = Builder(self._library)

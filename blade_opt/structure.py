@@ -37,7 +37,7 @@ class _Opaque:
 def flatten(value: Any, leaves: list[Leaf], within: tuple[int, ...] = ()) -> Structure:
     """The structure of `value`, whose leaves go to `leaves`. `within` names enclosing objects."""
     kind = type(value)
-    if kind in _TENSORS or (kind is int and value >= 0):
+    if (kind in _TENSORS and not value.is_nested) or (kind is int and value >= 0):
         leaves.append(value)
         return LEAF
     if kind is tuple or kind is list:

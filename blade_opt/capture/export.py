@@ -63,6 +63,7 @@ class Traced:
     guard: Guard
     env: ShapeEnv | None
     uses_autocast: bool
+    reads_strides: bool
 
 
 def python_locator(paths: dict[int, str], outer: str) -> Callable[[FrameType | None], Origin]:
@@ -106,8 +107,9 @@ def _trace(subject: Subject, call: Call, found: dict[str, Any]) -> list[Any]:
     named = call.named()
     state, drawn = PythonState(subject.module.modules()), host_random_state()
     try:
-        with _stamping_origins(subject), substitutes(subject.module):
+        with _stamping_origins(subject), substitutes(subject.module) as watcher:
             result = call.apply(subject.function, named)
+        found["reads_strides"] = watcher.reads_strides
         if state.moved(apart_from=subject.caches):
             raise CaptureError("it changes Python state, which a graph would freeze")
     finally:
@@ -188,7 +190,9 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
     mode = detect_fake_mode([value(node) for node in graph.nodes])
     env = mode.shape_env if mode else None
     uses_autocast |= bool(call.autocast)
-    return Traced(graph, found["output"], guard_of(fakes, env), env, uses_autocast)
+    return Traced(
+        graph, found["output"], guard_of(fakes, env), env, uses_autocast, found["reads_strides"]
+    )
 
 
 def _where(error: BaseException, subject: Subject) -> Origin:

@@ -64,11 +64,16 @@ _SUBSTITUTES = {
 }
 
 
+_READ_STRIDES = (Tensor.is_contiguous, Tensor.stride, Tensor.storage_offset, Tensor.dim_order)
+
+
 class _Substituting(TorchFunctionMode):
     def __init__(self) -> None:
         self.counts: set[sympy.Symbol] = set()  # the sizes so far that depend on data
+        self.reads_strides = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.reads_strides |= func in _READ_STRIDES
         substitute = None if kwargs else _SUBSTITUTES.get(getattr(func, "overloadpacket", func))
         result = substitute(*args) if substitute else NotImplemented
         result = func(*args, **(kwargs or {})) if result is NotImplemented else result
@@ -123,7 +128,7 @@ def _namespaces(module: nn.Module) -> list[dict[str, Any]]:
 
 
 @contextmanager
-def substitutes(module: nn.Module) -> Iterator[None]:
+def substitutes(module: nn.Module) -> Iterator[_Substituting]:
     fake_mode = detect_fake_mode()
     with ExitStack() as stack:
         mode = stack.enter_context(_Substituting())
@@ -138,4 +143,4 @@ def substitutes(module: nn.Module) -> Iterator[None]:
         for namespace in _namespaces(module):
             namespace["len"] = _symbolic_len
             stack.callback(namespace.pop, "len")
-        yield
+        yield mode

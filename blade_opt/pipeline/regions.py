@@ -174,7 +174,7 @@ def _trace(
         [traced.guard],
         traced.env,
         functional.writes,
-        layouts if functional.layout_bound or functional.writes else None,
+        layouts if functional.layout_bound or functional.writes or traced.reads_strides else None,
     )
 
 

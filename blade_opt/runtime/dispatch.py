@@ -67,7 +67,7 @@ class Variant:
         assert self.layouts is not None
         tensors = [(t, order) for t, order in zip(leaves, self.layouts) if order is not None]
         if not all(tensor.permute(order).is_contiguous() for tensor, order in tensors):
-            raise Miss("the module writes to or returns an input, whose strides are new")
+            raise Miss("an input has new strides, on which the module's result can depend")
         if self.writes:
             storages = [storage_key(tensor) for tensor in (*(t for t, _ in tensors), *self._state)]
             if len(set(storages)) < len(storages):

@@ -11,7 +11,6 @@ import random
 import sys
 import traceback
 import warnings
-from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -143,12 +142,12 @@ def write_table(results: Path, page: Path):
         for name, row in sorted(own.items()):
             groups.setdefault(", ".join(row["in_engine"]), []).append(f"`{name}`")
         groups.pop("", None)
-        counts = Counter(samples=sum(row["samples"] for row in own.values()))
-        faults = sum(len(row["faults"]) for row in own.values())
+        samples = sum(row["samples"] for row in own.values())
+        faulty = ", ".join(f"`{name}`" for name, row in sorted(own.items()) if row["faults"])
         lines += [
             f"\n## {BACKENDS[device]}\n",
             f"{sum(map(len, groups.values()))} of {len(own)} operators tried ran in an engine. "
-            f"{counts['samples']} samples gave {faults} wrong answers or crashes.\n",
+            f"In {samples} samples, these gave a wrong answer or crashed: {faulty or 'none'}.\n",
             "| Dtypes | Operators |\n|---|---|",
             *(f"| {dtypes} | {', '.join(names)} |" for dtypes, names in sorted(groups.items())),
         ]

@@ -31,6 +31,16 @@ def _activate(values, activation, ROUGH: tl.constexpr):
     return values
 
 
+@triton.jit
+def _store(total, places, valid, residual, out, has_residual, activation, out_scale):
+    if has_residual:
+        total += tl.load(residual + places, valid).to(tl.float32)
+    total = _activate(total, activation, out.dtype.element_ty.is_fp8())
+    if out.dtype.element_ty.is_fp8():
+        total = saturated(total * out_scale)
+    tl.store(out + places, total.to(out.dtype.element_ty), valid)
+
+
 @triton.jit(
     do_not_specialize=["rows", "has_bias", "has_residual", "activation", *_GEOMETRY.split()]
 )
@@ -78,12 +88,7 @@ def _product(
     total *= scale
     if has_bias:
         total += tl.load(bias + column, column < columns).to(tl.float32)[None, :]
-    if has_residual:
-        total += tl.load(residual + places, valid).to(tl.float32)
-    total = _activate(total, activation, out.dtype.element_ty.is_fp8())
-    if out.dtype.element_ty.is_fp8():
-        total = saturated(total * out_scale)
-    tl.store(out + places, total.to(out.dtype.element_ty), valid)
+    _store(total, places, valid, residual, out, has_residual, activation, out_scale)
 
 
 def product(
@@ -128,12 +133,7 @@ def _finish(
     total = tl.load(source + places, valid).to(tl.float32)
     if has_bias:
         total += tl.load(bias + places % columns).to(tl.float32)
-    if has_residual:
-        total += tl.load(residual + places, valid).to(tl.float32)
-    total = _activate(total, activation, out.dtype.element_ty.is_fp8())
-    if out.dtype.element_ty.is_fp8():
-        total = saturated(total * out_scale)
-    tl.store(out + places, total.to(out.dtype.element_ty), valid)
+    _store(total, places, valid, residual, out, has_residual, activation, out_scale)
 
 
 def finish(

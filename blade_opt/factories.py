@@ -10,7 +10,7 @@ from blade_opt.errors import BladeError, summarize
 
 
 def make_model(name: str) -> nn.Module:
-    """`name` is `package.module:factory`. The factory takes no arguments, or is the model itself."""
+    """`name` is `package.module:factory`. The factory takes no arguments, or is the model."""
     sys.path.insert(0, "")
     try:
         module_name, _, attribute = name.partition(":")

@@ -10,7 +10,7 @@ from blade_opt.backends import inductor
 from blade_opt.backends.fused import FusedEngine, graph_source
 from blade_opt.cli import app
 from blade_opt.pipeline import finishing, placement
-from tests.support import Net, check, left_in_torch, optimize, report
+from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
 
 def script_timings(monkeypatch, **milliseconds):
@@ -64,6 +64,25 @@ def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, monk
     fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
     check(fast, module, torch.randn(2, 8))
     assert report(fast)["placements"][0]["chosen"] == ("inductor" if compiles else "onnxruntime")
+
+
+def test_winograd_convolutions_keep_torchs_answer(monkeypatch, tmp_path):
+    script_timings(monkeypatch, **{"torch": 3, "onnxruntime": 2, "onnxruntime winograd": 1})
+    layers = [
+        nn.Conv2d(64, 80, 3, 1, 1, bias=False),
+        nn.BatchNorm2d(80),
+        nn.Conv2d(80, 64, 3, 1, 1),
+    ]
+    module = nn.Sequential(*layers).eval()
+    fast = blade_opt.optimize(module, [torch.randn(n, 64, 12, 15) for n in (1, 4)])
+    assert {each["chosen"] for each in report(fast)["placements"]} == {"onnxruntime winograd"}
+    assert engine_ops(fast) == ["aten::conv2d", "aten::batch_norm", "aten::conv2d"]
+    x = torch.randn(3, 64, 12, 15)
+    blade_opt.save(fast, tmp_path / "model.blade")
+    for each in (fast, blade_opt.load(tmp_path / "model.blade")):
+        check(each, module, x)
+        check(each, module, x[:1])
+        check(each, module, x.index_fill(2, torch.tensor(5), torch.nan), engines=False)
 
 
 def test_a_missing_compiler_only_removes_a_candidate(monkeypatch):

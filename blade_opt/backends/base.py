@@ -36,6 +36,7 @@ class Backend(ABC):
     builds_quickly = True  # enough to bisect a failure, and to try it on small clusters
     precisions: tuple[str, ...] = ()  # the values of `precision` that it runs
     wants_fusion = False  # whether it is given graphs after `passes.fusion`
+    tries_winograd = False  # whether `auto` also times it after `passes.winograd`
     stalls_on_new_shapes = False  # as for its engines
     least_seconds = 0.0  # a build cannot be stopped, so none starts with less of the budget left
 

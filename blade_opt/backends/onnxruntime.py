@@ -54,6 +54,7 @@ class OnnxRuntimeEngine(Engine):
 class OnnxRuntime(OnnxBackend):
     name = "onnxruntime"
     dialect = ONNX_RUNTIME
+    tries_winograd = True
     precisions = ("fp16", "int8")
 
     def __init__(self, device: torch.device) -> None:

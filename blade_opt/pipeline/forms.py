@@ -7,6 +7,7 @@ import torch
 from blade_opt.backends.base import Backend
 from blade_opt.ir.nodes import calls_in
 from blade_opt.passes.fusion import fuse
+from blade_opt.passes.winograd import with_winograd
 from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.pass_log import AfterPass
@@ -42,6 +43,10 @@ class Forms:
                 forms[backend.name if precision == "model" else f"{backend.name} {precision}"] = (
                     part
                 )
+        if context.measures and backend.tries_winograd:
+            plain = self._lowered["model"]
+            if (graph := with_winograd(plain.graph)) is not None:
+                forms[f"{backend.name} winograd"] = replace(plain, graph=graph)
         return forms
 
     def _lower(self, precision: str) -> Part:

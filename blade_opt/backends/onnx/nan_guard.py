@@ -40,7 +40,8 @@ _FAITHFUL = _LINEAR_AND_SMOOTH | families(
 # Given finite values of ordinary size, these give finite values.
 _KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
     "amax amin max min maximum minimum topk sort max_pool1d max_pool2d max_pool3d relu relu6 "
-    "hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish group_norm upsample_bilinear2d"
+    "hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish group_norm upsample_bilinear2d "
+    "pixel_shuffle"
 )
 
 

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from blade_opt.backends.fused import FusedEngine
+from blade_opt.ir.blank_inputs import runs_on_zeros
 from blade_opt.kernels.tuning import tune
 
 
@@ -22,7 +23,9 @@ def rebuild(saved: dict[str, Any], device: torch.device) -> FusedEngine:
 
 
 def retune(source: dict[str, Any], device: torch.device) -> None:
-    """A file holds no samples. Zero is a valid index, and a kernel's time depends on no value."""
+    """A file holds no samples, so time on zeros: a kernel's time depends on no value."""
+    if not runs_on_zeros(source["graph"]):
+        return
     samples = [
         [
             torch.zeros(shape, dtype=dtype, device=device)

@@ -17,6 +17,12 @@ DEFAULT_TOLERANCE = {
 }
 TF32_TOLERANCE = 5e-3
 EIGHT_BIT_TOLERANCE = 1e-1
+HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+def tolerance_at(precision: str) -> float:
+    """The default for a model that `precision=` lowers."""
+    return DEFAULT_TOLERANCE[HALVES[precision]] if precision in HALVES else EIGHT_BIT_TOLERANCE
 
 
 @dataclass(frozen=True)

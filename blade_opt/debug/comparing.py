@@ -8,7 +8,11 @@ from typing import Any
 import torch
 
 from blade_opt.capture.state import same_randomness
-from blade_opt.compare import DEFAULT_TOLERANCE, EIGHT_BIT_TOLERANCE, TF32_TOLERANCE, Tolerance
+from blade_opt.compare import (
+    TF32_TOLERANCE,
+    Tolerance,
+    tolerance_at,
+)
 from blade_opt.compare import compare as compare_values
 from blade_opt.debug.first_op import Suspect, first_in_engine, first_in_rewrites
 from blade_opt.errors import BladeError
@@ -126,9 +130,7 @@ class _Checker(Stepper):
     def _presumed_floor(self) -> float:
         """Without the graph, the loosest tolerance that the options and the device allow."""
         if self.session.config.precision != "model":
-            halves = {"fp16": torch.float16, "bf16": torch.bfloat16}
-            dtype: Any = halves.get(self.session.config.precision)
-            return DEFAULT_TOLERANCE.get(dtype, EIGHT_BIT_TOLERANCE)
+            return tolerance_at(self.session.config.precision)
         return TF32_TOLERANCE if self.session.device.type == "cuda" else 0.0
 
     def _check(

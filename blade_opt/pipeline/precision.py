@@ -6,10 +6,9 @@ from dataclasses import replace
 from itertools import takewhile
 from operator import itemgetter
 
-import torch
 from torch import fx
 
-from blade_opt.compare import DEFAULT_TOLERANCE, EIGHT_BIT_TOLERANCE, Tolerance
+from blade_opt.compare import HALVES, Tolerance, tolerance_at
 from blade_opt.ir.nodes import copy_graph, op_name, origin, remove_dead
 from blade_opt.ir.program import compile_graph
 from blade_opt.passes import eight_bits, half_precision
@@ -18,7 +17,6 @@ from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
 from blade_opt.plan import Fallback, Reason
 
-_HALVES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _SHARE = 0.8  # of the tolerance; the rest is for the engine's own rounding and for unseen inputs
 _MAX_RANKED = 256
 
@@ -28,12 +26,13 @@ Lower = Callable[[Sequence[fx.Node]], fx.Graph]
 def lower_precision(part: Part, precision: str, context: Context) -> Part:
     """The part itself if nothing can be lowered."""
     context.steps.show(f"Lowering to {precision}")
-    default = DEFAULT_TOLERANCE[_HALVES[precision]] if precision in _HALVES else EIGHT_BIT_TOLERANCE
     given = context.config.tolerance
-    search = _Search(part, (given if isinstance(given, float) else default) * _SHARE, context)
+    search = _Search(
+        part, (given if isinstance(given, float) else tolerance_at(precision)) * _SHARE, context
+    )
     graph = (
         _halved(part, precision, search)
-        if precision in _HALVES
+        if precision in HALVES
         else _in_eight_bits(part, precision, search)
     )
     return part if graph is None else replace(part, graph=graph)
@@ -75,7 +74,7 @@ class _Search:
 
 
 def _halved(part: Part, precision: str, search: _Search) -> fx.Graph | None:
-    dtype = _HALVES[precision]
+    dtype = HALVES[precision]
     risky = half_precision.overflowing(part.graph, part.samples, dtype)
     products = half_precision.candidates(part.graph)
     kept = {

@@ -2,6 +2,7 @@
 
 import inspect
 import keyword
+import logging
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -192,6 +193,7 @@ def try_scripting(
         function = jit.as_function(frozen)
         same = all(_agrees(example.call, function, runner) for example in observed.examples)
     except Exception:  # the compiler raises all sorts; the report has export's cause instead
+        logging.getLogger(__name__).debug("The module does not script.", exc_info=True)
         return None
     if not same or jit.has_state(frozen):
         return None

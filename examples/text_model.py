@@ -1,6 +1,7 @@
 """Sentence embeddings at any batch size and length: python examples/text_model.py"""
 
 import torch
+from torch.utils.benchmark import Timer
 from transformers import AutoModel, AutoTokenizer
 
 import blade_opt
@@ -31,3 +32,12 @@ with torch.no_grad():
 vectors = torch.nn.functional.normalize((states * batch["attention_mask"][..., None]).sum(1))
 print("Similarity to the first sentence:", (vectors[1:] @ vectors[0]).tolist())
 print(blade_opt.report(fast))
+
+
+@torch.no_grad()
+def seconds(module):
+    timer = Timer("f(**x)", globals={"f": module, "x": batch}, num_threads=torch.get_num_threads())
+    return timer.blocked_autorange(min_run_time=1).median
+
+
+print(f"Speed-up: {seconds(model) / seconds(fast):.1f}x")

@@ -3,6 +3,9 @@ import os
 import pytest
 import torch
 
+from blade_opt import timing
+from blade_opt.pipeline import finishing, placement
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow every op
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
@@ -19,6 +22,24 @@ def pytest_runtest_setup(item):
 def _isolated(monkeypatch, tmp_path):
     torch.manual_seed(0)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def timings(monkeypatch):
+    """Milliseconds by rival, which `auto` reads in place of the clock. By default, engines win."""
+    scripted = {"torch": 0.2, "original": 0.2}
+    noise = [1, 1, 1, 1, 1, 9, 9, 9, 9, 9]  # as when another process takes the cores
+
+    def race(rivals, device, schedule):
+        ran = timing.race(rivals, device, timing.Schedule(iterations=1, warmup=0))
+        return {
+            name: [scripted.get(name, 0.01) * (n if name == "onnxruntime" else 1) for n in noise]
+            for name in ran
+        }
+
+    monkeypatch.setattr(placement, "race", race)
+    monkeypatch.setattr(finishing, "race", race)
+    return scripted
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,4 +1,4 @@
-"""`backend="auto"`, Inductor, and the time budget. Timings here are scripted, never measured."""
+"""`backend="auto"`, Inductor, and the time budget."""
 
 import pytest
 import torch
@@ -9,28 +9,11 @@ import blade_opt
 from blade_opt.backends import inductor
 from blade_opt.backends.fused import FusedEngine, graph_source
 from blade_opt.cli import app
-from blade_opt.pipeline import finishing, placement
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
 
-def script_timings(monkeypatch, **milliseconds):
-    def race(rivals, device, schedule):
-        for rival in rivals.values():
-            rival()
-        noise = [1, 1, 1, 1, 1, 9, 9, 9, 9, 9]  # as when another process takes the cores
-        return {
-            name: [
-                milliseconds.get(name, 0.01) * (n if name == "onnxruntime" else 1) for n in noise
-            ]
-            for name in rivals
-        }
-
-    monkeypatch.setattr(placement, "race", race)
-    monkeypatch.setattr(finishing, "race", race)
-
-
-def test_the_faster_candidate_is_kept_despite_noise(monkeypatch):
-    script_timings(monkeypatch, torch=2, onnxruntime=1)
+def test_the_faster_candidate_is_kept_despite_noise(timings):
+    timings.update(torch=2, onnxruntime=1)
     module = nn.Linear(8, 8).eval()
     fast = blade_opt.optimize(module, torch.randn(2, 8))
     check(fast, module, torch.randn(2, 8))
@@ -43,11 +26,11 @@ def test_the_faster_candidate_is_kept_despite_noise(monkeypatch):
 
 @pytest.mark.parametrize("script", [False, True])
 @pytest.mark.parametrize(
-    "timings",
+    "scripted",
     [{"torch": 1, "onnxruntime": 2}, {"torch": 2, "onnxruntime": 1, "fast": 3, "original": 2}],
 )
-def test_a_slower_engine_is_given_up(timings, script, monkeypatch):
-    script_timings(monkeypatch, **timings)
+def test_a_slower_engine_is_given_up(scripted, script, timings):
+    timings.update(scripted)
     module = nn.Linear(8, 8).eval()
     fast = blade_opt.optimize(torch.jit.script(module) if script else module, torch.randn(2, 8))
     check(fast, module, torch.randn(2, 8), engines=None)
@@ -55,8 +38,8 @@ def test_a_slower_engine_is_given_up(timings, script, monkeypatch):
 
 
 @pytest.mark.parametrize(("onnxruntime", "compiles"), [(10, False), (19, True)])
-def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, monkeypatch):
-    script_timings(monkeypatch, torch=20, onnxruntime=onnxruntime, inductor=5)
+def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, timings, monkeypatch):
+    timings.update(torch=20, onnxruntime=onnxruntime, inductor=5)
     monkeypatch.setattr(
         inductor.Inductor, "build", lambda self, job: FusedEngine(graph_source(job))
     )
@@ -66,8 +49,8 @@ def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, monk
     assert report(fast)["placements"][0]["chosen"] == ("inductor" if compiles else "onnxruntime")
 
 
-def test_winograd_convolutions_keep_torchs_answer(monkeypatch, tmp_path):
-    script_timings(monkeypatch, **{"torch": 3, "onnxruntime": 2, "onnxruntime winograd": 1})
+def test_winograd_convolutions_keep_torchs_answer(timings, tmp_path):
+    timings.update({"torch": 3, "onnxruntime": 2, "onnxruntime winograd": 1})
     layers = [
         nn.Conv2d(64, 80, 3, 1, 1, bias=False),
         nn.BatchNorm2d(80),
@@ -85,8 +68,8 @@ def test_winograd_convolutions_keep_torchs_answer(monkeypatch, tmp_path):
         check(each, module, x.index_fill(2, torch.tensor(5), torch.nan), engines=False)
 
 
-def test_a_missing_compiler_only_removes_a_candidate(monkeypatch):
-    script_timings(monkeypatch, torch=2, onnxruntime=1)
+def test_a_missing_compiler_only_removes_a_candidate(timings, monkeypatch):
+    timings.update(torch=2, onnxruntime=1)
     monkeypatch.setattr(inductor.shutil, "which", lambda name: None)
     module = nn.Linear(8, 8).eval()
     fast = blade_opt.optimize(module, torch.randn(2, 8))

@@ -69,7 +69,9 @@ class ModuleService(Service):
         if self._batching and not low:
             raise BladeError(f"Cannot batch requests: the input {name!r} has no rows.")
         dims = [size if size == most else -1 for size, most in zip(low, high)]
-        return Port(name, wire_dtype(leaf[0]), dims[self._batching :] or [1])
+        dims = dims[self._batching :] or [1]
+        # Triton would end a batch at each change of size. `admit` sorts the sizes instead.
+        return Port(name, wire_dtype(leaf[0]), dims, ragged=self._batching and -1 in dims)
 
     def admit(self, request: Tensors) -> Hashable:
         key = []

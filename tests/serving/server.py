@@ -49,9 +49,14 @@ class Server:
         return {each["name"]: result.as_numpy(each["name"]) for each in response["outputs"]}
 
     def executions(self, model):
-        """How many batches the model has run."""
+        """How many batches the model has run. Triton counts one only after it has answered."""
+        deadline = time.monotonic() + _REQUEST_SECONDS
         with self.client() as client:
-            return client.get_inference_statistics(model).model_stats[0].execution_count
+            while True:
+                count = client.get_inference_statistics(model).model_stats[0].execution_count
+                if count or time.monotonic() > deadline:
+                    return count
+                time.sleep(0.05)
 
 
 def _free_ports():

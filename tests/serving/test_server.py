@@ -1,6 +1,7 @@
 """Exported models in a real Triton server, through the real client."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from importlib import metadata
 
 import numpy as np
@@ -18,6 +19,8 @@ from tritonclient.utils import InferenceServerException
 from tests.serving.server import PROTOCOLS, serving
 
 KEPT = "kept-forward.v1"
+# Triton then starts a batch only when it is full, whatever the order and pace of the requests.
+UNTIL_FULL = {"queue_delay_ms": 100_000}
 TEXTS = [
     "translate English to German: Good morning.",
     "translate English to French: The house is small, but the garden behind it is large.",
@@ -48,12 +51,12 @@ def test_a_real_server(tmp_path, subtests):
     t5, tokenizer = (k.from_pretrained("t5-small") for k in (AutoModelForSeq2SeqLM, AutoTokenizer))
 
     fast = optimize(classifier, [tokens(1, 2), tokens(8, 12)], **exact)
-    blade_opt.export_triton(fast, repository, "classifier", batching=True, queue_delay_ms=100)
+    blade_opt.export_triton(fast, repository, "classifier", batching=True, **UNTIL_FULL)
     fast = optimize(counting, [({'a "b"\n': torch.randn(rows, 8)}, 0) for rows in (2, 6)])
     blade_opt.export_triton(fast, repository, KEPT, module="tests.serving.models:Counting")
     sample = {**prompts(16, 20), "max_length": 24}
     fast = blade_opt.optimize_generation(bart, sample, **exact)
-    blade_opt.export_triton(fast, repository, "bart", queue_delay_ms=100)
+    blade_opt.export_triton(fast, repository, "bart", **UNTIL_FULL)
     options = {"num_beams": 2, "max_new_tokens": 24}
     sample = {**tokenizer(TEXTS, padding=True, return_tensors="pt"), **options}
     fast = blade_opt.optimize_generation(t5, sample, cache_limit=0, **exact)
@@ -65,8 +68,8 @@ def test_a_real_server(tmp_path, subtests):
             (check_classifier, classifier),
             (check_kept_forward, counting),
             (check_t5, t5, tokenizer(TEXTS)["input_ids"], options),
-            (check_bart_options, bart),
             (check_sixteen_clients, bart),
+            (check_bart_options, bart),
         ):
             with subtests.test(check.__name__), torch.no_grad():
                 check(server, *given)
@@ -74,7 +77,7 @@ def test_a_real_server(tmp_path, subtests):
 
 def check_classifier(server, model):
     """`on_miss` is raise, so each answer came from the engines."""
-    calls = [tokens(1 + index % 2, 5 + index // 4) for index in range(8)]
+    calls = [tokens(rows, 5 + index % 2) for index, rows in enumerate([1, 2, 1, 1, 2, 1])]
     calls[2]["input_ids"][0, 0] = 50
 
     def send(index):
@@ -90,9 +93,9 @@ def check_classifier(server, model):
         expected = model(**call)
         expected["label"] = expected["label"][:, None]
         assert_close({name: torch.tensor(answer[name]) for name in expected}, expected)
-    assert server.executions("classifier") < len(calls) - 1
+    assert server.executions("classifier") == 1
     with pytest.raises(InferenceServerException, match="outside the prepared ranges"):
-        server.infer("classifier", tokens(1, 99))
+        server.infer("classifier", tokens(8, 99))
 
 
 def check_kept_forward(server, model):
@@ -118,9 +121,9 @@ def check_t5(server, model, sentences, options):
 
 
 def check_bart_options(server, model):
-    ids, mask = (each.tolist() for each in prompts(3, 9).values())
+    ids, mask = (each.tolist() for each in prompts(16, 9).values())
     for protocol in PROTOCOLS:
-        answer = ask(server, "bart", ids, protocol, attention_mask=mask, max_new_tokens=[[15]] * 3)
+        answer = ask(server, "bart", ids, protocol, attention_mask=mask, max_new_tokens=[[15]] * 16)
         assert answer == generate(model, ids, attention_mask=torch.tensor(mask), max_new_tokens=15)
 
 
@@ -133,17 +136,16 @@ def check_sixteen_clients(server, model):
         13: ({"ids": [[]]}, "empty"),
     }
     sentences = [prompts(1, 2 + index, seed=index)["input_ids"].tolist() for index in range(16)]
-    before = server.executions("bart")
 
     def send(index):
-        protocol = list(PROTOCOLS)[index % 2]
-        if index not in malformed:
-            return ask(server, "bart", sentences[index], protocol)
-        with pytest.raises(InferenceServerException, match=malformed[index][1]):
-            ask(server, "bart", protocol=protocol, **malformed[index][0])
-        return None
+        changed, message = malformed.get(index, ({}, None))
+        ids = changed.get("ids", sentences[index])
+        # Triton batches only requests that name the same inputs.
+        given = {"ids": ids, "attention_mask": [[1] * len(ids[0])], "num_beams": [[1]], **changed}
+        with pytest.raises(InferenceServerException, match=message) if message else nullcontext():
+            return ask(server, "bart", protocol=list(PROTOCOLS)[index % 2], **given)
 
     with ThreadPoolExecutor(16) as pool:
         answers = list(pool.map(send, range(16)))
     assert answers == [None if i in malformed else generate(model, sentences[i]) for i in range(16)]
-    assert server.executions("bart") - before < 16 - len(malformed)
+    assert server.executions("bart") == 1

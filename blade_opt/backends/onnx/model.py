@@ -58,6 +58,7 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
     for function in model.functions.values():
         function.opset_imports[""] = dialect.opset
     InlinePass()(model)
+    _name_cast_types(model.graph)
     surgeon = gs.import_onnx(ir.serde.serialize_model(model))
     _bypass_identities(surgeon)
     surgeon.cleanup().toposort()
@@ -81,6 +82,16 @@ def to_onnx(graph: fx.Graph, dialect: Dialect) -> OnnxModel:
     del proto.graph.input[:], proto.graph.value_info[:]
     proto.graph.input.extend(inputs)
     return OnnxModel(proto, {name: w for name, w in converter.weights.items() if name in used})
+
+
+def _name_cast_types(graph: ir.Graph) -> None:
+    """A constant cast like an activation is no constant to a backend, which then fuses nothing."""
+    for node in graph:
+        like = node.inputs[1] if node.op_type == "CastLike" else None
+        if like is not None and like.dtype is not None:
+            node.op_type = "Cast"
+            node.resize_inputs(1)
+            node.attributes["to"] = ir.AttrInt64("to", like.dtype)
 
 
 def _fold_assembled_constants(graph: gs.Graph) -> None:

@@ -39,6 +39,29 @@ def _linear(to: Any, node: fx.Node, source: Any, weight: Any, bias: Any = None) 
     return product if bias is None else to.op.Add(product, bias)
 
 
+@converts(aten.conv1d.default, aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
+def _convolution(
+    to: Any, node: fx.Node, source: Any, weight: Any, bias: Any = None, *_: Any
+) -> Any:
+    """The exporter computes a missing bias in the graph, where a backend expects a constant."""
+    given, rank = arguments(node), value(node.args[1]).dim()
+    sides = [given[key] or [1] for key in ("stride", "dilation")] + [given["padding"] or [0]]
+    if given.get("transposed") or value(node).dim() != rank or node.kwargs:
+        return NotImplemented
+    if not all(type(number) is int for each in sides for number in each):
+        return NotImplemented
+    strides, dilations, pads = (list(each) * ((rank - 2) // len(each)) for each in sides)
+    return to.op.Conv(
+        source,
+        weight,
+        bias,
+        strides=strides,
+        dilations=dilations,
+        pads=pads * 2,
+        group=given["groups"],
+    )
+
+
 def _operands(to: Any, node: fx.Node, *given: Any) -> list[Any]:
     dtype = value(node).dtype
     return [to.scalar(x, dtype) if isinstance(x, int | float) else to.cast(x, dtype) for x in given]

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
-from blade_opt.api import optimize, warmup
+from blade_opt.api import warmup
 from blade_opt.capture.snapshot import snapshot
 from blade_opt.capture.state import same_randomness
+from blade_opt.compare import HALVES
 from blade_opt.config import Config, ConfigLike, resolve_config
 from blade_opt.errors import BladeError
 from blade_opt.generation.decoding import Regions
 from blade_opt.generation.families import family_of
 from blade_opt.generation.generator import Generator
+from blade_opt.generation.recalling import describe_model, optimize_region
 from blade_opt.generation.samples import read_samples, record, shapes_of_regions, widen_by_config
 from blade_opt.generation.settings import options_of
 from blade_opt.generation.spec import Spec
@@ -47,6 +49,7 @@ def _prepare(model: Any, sample_inputs: Any, config: Config, device: torch.devic
     from blade_opt.generation import regions  # it imports transformers
 
     spec, kernels = _spec_of(model), has_triton(device)
+    described = describe_model(model) if config.cache_limit else None
     examples = read_samples(sample_inputs, spec, device)
     widen_by_config(spec, config)
     modules = {"encoder": regions.Encoder(model, spec), "step": regions.Step(model, spec, kernels)}
@@ -58,17 +61,17 @@ def _prepare(model: Any, sample_inputs: Any, config: Config, device: torch.devic
         spec.cache_dtype = narrow
         calls = record(examples, plain, spec, device)
     shapes = shapes_of_regions(spec)
-    optimized = {}
+    optimized, made_of = {}, described and [described, repr(spec), kernels]
     for name, module in modules.items():
-        optimized[name] = optimize(
-            module.eval(),
-            calls[name],
-            config,
-            backend=_backend(config, device),
-            shapes=shapes[name],
-            torch_executed_modules=_paths_in(module, config.torch_executed_modules),
-            time_budget=config.time_budget and config.time_budget / len(modules),
-            dump_dir=config.dump_dir and config.dump_dir / name,
+        own = {
+            "backend": _backend(config, device),
+            "shapes": shapes[name],
+            "torch_executed_modules": _paths_in(module, config.torch_executed_modules),
+            "time_budget": config.time_budget and config.time_budget / len(modules),
+            "dump_dir": config.dump_dir and config.dump_dir / name,
+        }
+        optimized[name] = optimize_region(
+            module.eval(), calls[name], resolve_config(config, own), device, made_of
         )
     hot = [
         {"shape": list(example.ids.shape), "options": example.options}
@@ -104,11 +107,11 @@ def _spec_of(model: Any) -> Spec:
 
 def _narrower_cache(steps: list[tuple[Any, ...]], spec: Spec, precision: str) -> str | None:
     """The dtype that `precision` asks for, if the samples' keys and values fit it."""
-    name = {"fp16": "float16", "bf16": "bfloat16"}.get(precision)
-    if name is None or spec.dtype != torch.float32:
+    if precision not in HALVES or spec.dtype != torch.float32:
         return None
     peak = max(each.abs().max() for *_, cache, _, memory in steps for each in (cache, *memory))
-    return name if peak * HEADROOM <= torch.finfo(getattr(torch, name)).max else None
+    fits = peak * HEADROOM <= torch.finfo(HALVES[precision]).max
+    return str(HALVES[precision]).removeprefix("torch.") if fits else None
 
 
 def _paths_in(region: torch.nn.Module, names: tuple[str, ...]) -> list[str]:

@@ -1,17 +1,13 @@
 """The engine cache: placing a stretch from an earlier run's entry, or else making that entry."""
 
-import json
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
-from blade_opt.backends.base import Backend
-from blade_opt.backends.tensorrt.library import load_library
 from blade_opt.calls import shapes_of
 from blade_opt.compare import Tolerance
-from blade_opt.config import Config
-from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import calls_in, origin, placeholders, tensors_in, value
 from blade_opt.ir.program import held_by
@@ -20,33 +16,17 @@ from blade_opt.ir.sizes import ranges_of, sizes_of
 from blade_opt.passes.arithmetic import tf32_use
 from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
+from blade_opt.pipeline.entries import Entries, is_lasting
 from blade_opt.pipeline.placement import place
-from blade_opt.plan import Reason
 from blade_opt.runtime.stretch import Stretch
-from blade_opt.saving.archive import SavedFileError, digest
-from blade_opt.saving.cache import Store, default_folder
-from blade_opt.saving.files import MALFORMED, Input, Output
-from blade_opt.saving.machine import describe_machine, source_digest, version_of
+from blade_opt.saving.archive import SavedFileError
+from blade_opt.saving.files import Input
 from blade_opt.saving.stretches import pack_stretch, unpack_stretch
 from blade_opt.saving.tensors import content_digest
-from blade_opt.saving.values import Encoder
 
-HIT_NOTE = "Engines and timings came from the engine cache."
-_LIBRARIES = ("onnx", "onnx-ir", "onnxscript", "onnx-graphsurgeon", "onnxruntime", "torchvision")
 _PLAN_LISTS = ("placements", "kept_precise", "notes")  # what placing a stretch adds to
 # The ranges stand for `shapes`, and the others do not change what is built.
 _NOT_IN_KEY = ("shapes", "on_miss", "cache_dir", "cache_limit", "dump_dir")
-# Another run may have more memory, more time or other samples.
-PASSING = (Reason.BUILD_FAILED, Reason.OUT_OF_TIME, Reason.DISAGREES, Reason.NO_SAMPLE)
-
-
-def store_for(config: Config) -> Store | None:
-    """None if the cache is off, or if an entry could not stand for the build that is asked for."""
-    if not config.cache_limit or config.dump_dir or callable(config.tolerance):
-        return None
-    return Store(
-        (config.cache_dir or default_folder()) / "engines", int(config.cache_limit * 2**30)
-    )
 
 
 def place_all(region: Region, parts: list[Part], context: Context) -> tuple[list[Stretch], Guard]:
@@ -67,7 +47,11 @@ class _Placer:
         self._region, self._context, self._plan = region, context, context.session.plan
         self._known_guards = len(region.env.guards) if region.env else 0
         self._recalled: list[str] = []  # the conditions that came with entries
-        self._store = None if context.dry_run or context.debugging else store_for(context.config)
+        self._entries = None
+        if not (context.dry_run or context.debugging):
+            self._entries = Entries.of(
+                context.config, context.device, context.backends, self._plan.note
+            )
 
     def late_guard(self) -> Guard:
         fakes = value(placeholders(self._region.graph))
@@ -76,42 +60,24 @@ class _Placer:
 
     def key(self, part: Part) -> str | None:
         """None where an entry cannot stand for a build."""
-        context = self._context
-        if self._store is None or not part.samples:
+        if self._entries is None or not part.samples:
             return None
-        encoder = Encoder(digest)
-        try:
-            described = encoder.encode(
-                [
-                    _problem(self._region, part, context),
-                    describe_tools(context.device, context.backends),
-                ]
-            )
-        except SavedFileError:
-            return None
-        return digest(json.dumps([described, encoder.storages.entries]).encode())
+        return self._entries.key(_problem(self._region, part, self._context))
 
     def recall(self, part: Part, key: str) -> Stretch | None:
-        context = self._context
-        assert self._store is not None
-        try:
-            if (file := self._store.open(key)) is None:
-                return None
-            with file:
-                source = Input(file, context.device, _weights(part))
-                saved = source.section("entry")
-            packed = {**saved["stretch"], "graph": part.graph}
-            stretch = unpack_stretch(packed, context.session, source.arrival(strict=True))
-            self._check(stretch, part, saved["floor"])
-        except (SavedFileError, OSError, *MALFORMED) as error:
-            self._plan.note(f"An entry of the engine cache was built again: {summarize(error)}")
-            return None
+        assert self._entries is not None
+        return self._entries.read(key, _weights(part), partial(self._unpack, part))
+
+    def _unpack(self, part: Part, saved: dict[str, Any], source: Input) -> Stretch:
+        context, packed = self._context, {**saved["stretch"], "graph": part.graph}
+        stretch = unpack_stretch(packed, context.session, source.arrival(strict=True))
+        self._check(stretch, part, saved["floor"])
         stretch.name = context.name("stretch")
         for cluster in (cluster for layout in stretch.layouts for cluster in layout.clusters):
             cluster.name = context.name(cluster.backend)
         self._plan.placements += [replace(p, stretch=stretch.name) for p in saved["placements"]]
         self._plan.kept_precise += saved["kept_precise"]
-        for note in (*saved["notes"], HIT_NOTE):
+        for note in saved["notes"]:
             self._plan.note(note)
         context.floor = max(context.floor, saved["floor"])
         self._recalled += saved["guard"].conditions
@@ -131,28 +97,21 @@ class _Placer:
         before = {name: len(getattr(self._plan, name)) for name in _PLAN_LISTS}
         floor, context.floor = context.floor, 0.0
         stretch = place(part, context)
-        reasons = {each.reason for layout in stretch.layouts for each in layout.fallbacks}
-        if key and reasons.isdisjoint(PASSING):
+        left = (each for layout in stretch.layouts for each in layout.fallbacks)
+        if self._entries and key and is_lasting(left):
             added = {name: getattr(self._plan, name)[count:] for name, count in before.items()}
             # The whole guard so far, since this stretch may rely on what an earlier one assumed.
             entry = {**added, "floor": context.floor, "guard": self.late_guard()}
-            self._write(key, part, stretch, entry)
+            self._entries.write(key, _weights(part), partial(_pack, stretch, entry))
         context.floor = max(floor, context.floor)
         return stretch
 
-    def _write(self, key: str, part: Part, stretch: Stretch, entry: dict[str, Any]) -> None:
-        assert self._store is not None
-        try:
-            with self._store.writing(key) as file:
-                output = Output(file, self._context.device, _weights(part))
-                output.add("entry", {**entry, "stretch": {**pack_stretch(stretch), "graph": None}})
-                output.finish(with_kernels=False)  # Triton's own cache has them
-        except (SavedFileError, OSError) as error:
-            self._plan.note(f"The engine cache was not written: {summarize(error)}")
+
+def _pack(stretch: Stretch, entry: dict[str, Any]) -> dict[str, Any]:
+    return {**entry, "stretch": {**pack_stretch(stretch), "graph": None}}
 
 
 def _weights(part: Part) -> list[torch.Tensor]:
-    """An entry refers to these, so it holds only the weights that a backend made of them."""
     return list(held_by(part.graph).values())
 
 
@@ -172,17 +131,4 @@ def _problem(region: Region, part: Part, context: Context) -> dict[str, Any]:
         "samples": calibrated and [list(map(content_digest, each)) for each in part.samples],
         "options": {k: v for k, v in vars(context.config).items() if k not in _NOT_IN_KEY},
         "tf32": tf32_use(part.graph),
-    }
-
-
-def describe_tools(device: torch.device, backends: list[Backend]) -> dict[str, Any]:
-    names = [backend.name for backend in backends]
-    return {
-        **describe_machine(device),
-        **{name: version_of(name) for name in _LIBRARIES},
-        "blade_opt": source_digest(),
-        "backends": names,
-        "tensorrt": "tensorrt" in names and load_library().version,
-        "device": device,
-        "threads": device.type == "cpu" and torch.get_num_threads(),
     }

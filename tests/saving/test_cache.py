@@ -58,7 +58,7 @@ def test_the_key_covers_weights_graph_shapes_options_and_versions(builds, monkey
     assert is_built()
     assert is_built([torch.randn(size, 8) for size in (2, 7)])
     assert is_built(torch_executed_ops=["aten::tanh"])
-    monkeypatch.setattr(caching, "version_of", lambda name: "99")
+    monkeypatch.setattr("blade_opt.pipeline.entries.version_of", lambda name: "99")
     assert is_built() and not is_built()
 
 

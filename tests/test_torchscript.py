@@ -1,6 +1,7 @@
 """Scripted, traced and loaded modules."""
 
 import io
+import multiprocessing
 from typing import NamedTuple
 
 import pytest
@@ -177,3 +178,30 @@ def test_script_inside_a_python_module_and_optimizing_twice():
     check(optimize(fast, x), module, x)
     script = torch.jit.script(Heads().eval())
     check(optimize(optimize(script, x), x), script, x)
+
+
+class Stepping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.steps = nn.Linear(4, 4), 0
+
+    def forward(self, x):
+        self.steps += 1
+        return self.layer(x)
+
+
+def raise_inside_a_submodule_with_state():
+    module = torch.jit.script(nn.Sequential(nn.Sequential(Stepping())).eval())
+    fast = optimize(module, torch.randn(2, 4))
+    with pytest.raises(RuntimeError, match="cannot be multiplied"):
+        fast(torch.randn(2, 5))
+    check(fast, module, torch.randn(2, 4))
+
+
+def test_an_error_inside_a_submodule_with_state_does_not_end_the_process(monkeypatch):
+    monkeypatch.setenv("MALLOC_PERTURB_", "165")  # spoils freed memory, so that a read of it fails
+    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.tcache_count=0")
+    child = multiprocessing.get_context("spawn").Process(target=raise_inside_a_submodule_with_state)
+    child.start()
+    child.join()
+    assert child.exitcode == 0

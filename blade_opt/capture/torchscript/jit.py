@@ -83,6 +83,8 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
         parameter.requires_grad_(False)
     methods = [name for name in module._c._method_names() if name != "forward"]
     frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module._c, methods))
+    if any(True for _ in frozen.children()):
+        _repair_call_stacks(frozen, module)
     vars(frozen).update({_CALL_SITES: sites, _UNFROZEN: module if unfrozen is None else unfrozen})
     for node in list(_walk(frozen.graph)):
         if node.kind() == REGION_OP:  # from an earlier `optimize`
@@ -102,6 +104,18 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
         if node.kind() == "prim::Constant":
             node.moveAfter(frozen.graph.param_node())
     return frozen
+
+
+def _repair_call_stacks(frozen: ScriptModule, unfrozen: ScriptModule) -> None:
+    """Freezing frees the methods of a submodule that it keeps, though inlined nodes still name
+    them, and an error in such a node would crash the process. The original's methods stay alive.
+    """
+    for name in frozen._c._method_names():
+        original = unfrozen._c._get_method(name).inlined_graph
+        sound = {(node.sourceRange(), node.getModuleHierarchy()): node for node in _walk(original)}
+        for node in _walk(frozen._c._get_method(name).graph):
+            if twin := sound.get((node.sourceRange(), node.getModuleHierarchy())):
+                node.copyMetadata(twin)
 
 
 def _blank(graph: Any, kind: Any) -> Any:

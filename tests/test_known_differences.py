@@ -26,6 +26,7 @@ ON_FLOATS = {
     "tanh": torch.tanh,
     "gelu": lambda x: F.gelu(x.clamp(min=-20) + 0 * x),
     "sign": torch.sign,
+    "logical_not": torch.logical_not,
     "compare": lambda x: (x >= 0, x <= 0, x != x),
 }
 
@@ -39,6 +40,24 @@ def test_nan_and_infinity(name, device, randn):
         x = randn(4, 8)
         x[1, 2] = x[2, 7] = rare
         check(fast, module, x, engines=None, tolerance=5e-3)
+
+
+def test_an_infinity_that_ends_in_a_cast_stays_on_the_engine():
+    module = Net(lambda m, x, mask: m.a(x).masked_fill(~mask.bool(), 0))
+    mask = torch.zeros(4, 8).masked_fill(torch.rand(4, 8) > 0.5, -INF)
+    check(optimize(module, (torch.randn(4, 8), mask)), module, torch.randn(4, 8), mask.flip(0))
+
+
+@pytest.mark.parametrize("name", ["amax", "max", "argmax"])
+def test_pooling_over_a_mask_stays_on_the_engine(name):
+    pool = Net(lambda m, x, mask: ON_FLOATS[name](x.masked_fill(mask, -INF)))
+    x, mask = torch.randn(8, 8), torch.rand(8, 8) > 0.5
+    fast = optimize(pool, (x, mask))
+    whole_row = mask.index_fill(0, torch.tensor(1), True)
+    check(fast, pool, x, whole_row)
+    check(fast, pool, x.index_fill(0, torch.tensor(1), NAN), mask, engines=False)
+    further = Net(lambda m, x, mask: m.a(pool(x, mask).float()).relu())
+    check(optimize(further, (x, mask)), further, x, whole_row, engines=None)
 
 
 ON_INTEGERS = {

@@ -4,7 +4,9 @@ Rewriting those ops would slow every call. Instead the engine also returns a sum
 where such a value could start on its way to one; if that sum is not finite, Torch runs.
 """
 
+import math
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -19,6 +21,7 @@ from blade_opt.ir.nodes import (
     may_alias,
     packet,
     results,
+    tensors_in,
     value,
 )
 from blade_opt.kernels.recurrent import recurrent
@@ -35,7 +38,7 @@ _LINEAR_AND_SMOOTH = families(
 _FAITHFUL = _LINEAR_AND_SMOOTH | families(
     "div exp log sqrt rsqrt pow square reciprocal softmax log_softmax scaled_dot_product_attention "
     "eq ne lt le gt ge isnan isinf isfinite zeros_like ones_like full_like new_zeros new_ones "
-    "new_full fill"
+    "new_full fill logical_not logical_and logical_or logical_xor"
 )
 # Given finite values of ordinary size, these give finite values.
 _KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
@@ -43,6 +46,17 @@ _KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
     "hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish group_norm upsample_bilinear2d "
     "pixel_shuffle"
 )
+
+
+_EXTREMES = families("amax amin max min argmax argmin")
+
+
+def _masked_source(node: fx.Node) -> fx.Node | None:
+    """The `x` of `x.masked_fill(mask, -inf).amax()`, which is exact for all but a NaN in `x`."""
+    fill: Any = node.args[0] if packet(node) in _EXTREMES else None
+    if packet(fill) is not aten.masked_fill or len(node.all_input_nodes) > 1:
+        return None
+    return fill.args[0] if fill.args[2] in (math.inf, -math.inf) else None
 
 
 def _needs_guard(node: fx.Node) -> bool:
@@ -54,8 +68,10 @@ def _needs_guard(node: fx.Node) -> bool:
 def _keeps_finite(node: fx.Node) -> bool:
     if node.target is operator.getitem or may_alias(node):
         return True
+    if _masked_source(node):
+        return False
     numbers = [arg for arg in node.args if isinstance(arg, float)]
-    if not all(abs(number) < float("inf") for number in numbers):
+    if not all(map(math.isfinite, numbers)):
         return False
     by_number = packet(node) is aten.div and isinstance(node.args[1], int | float)
     return packet(node) in _KEEP_FINITE or (by_number and bool(node.args[1]))
@@ -67,7 +83,8 @@ def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
     upstream: set[fx.Node] = set()
     for node in reversed(list(calls_in(graph))):
         if _needs_guard(node) or (node in upstream and _keeps_finite(node)):
-            upstream.update(node.all_input_nodes)
+            sources = [masked] if (masked := _masked_source(node)) else node.all_input_nodes
+            upstream.update(filter(_holds_floats, sources))
     watched = [node for node in graph.nodes if node in upstream and _may_start_one(node)]
     if not watched:
         return None
@@ -79,6 +96,11 @@ def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
             total = emit(graph, each, aten.add.Tensor, total, each)
     output.args = ([*results(graph), total],)
     return graph
+
+
+def _holds_floats(node: fx.Node) -> bool:
+    """An infinity ends at a cast to integers or bools, as in a mask or a table of distances."""
+    return any(fake.is_floating_point() for fake in tensors_in(value(node)))
 
 
 def _may_start_one(node: fx.Node) -> bool:

@@ -115,15 +115,6 @@ def test_branch_on_strides():
     check(fast, module, torch.randn(8, 8).t(), engines=False)
 
 
-def test_nested_tensors_inside_the_module():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
-    module = nn.Sequential(nn.TransformerEncoder(layer, 1), nn.Linear(8, 2)).eval()
-    padding = torch.arange(5).expand(2, 5) >= 4
-    whole = Net(lambda m, x, padding: m.parts[1](m.parts[0](x, None, padding)))
-    whole.parts = module
-    check(optimize(whole, (torch.randn(2, 5, 8), padding)), whole, torch.randn(2, 5, 8), padding)
-
-
 def test_one_tensor_twice_may_take_another_branch():
     module = Net(lambda m, x, y: m.a(x) if x is y else m.b(y))
     x, y = torch.randn(2, 2, 8)

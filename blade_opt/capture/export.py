@@ -47,11 +47,10 @@ class CaptureError(Exception):
 
 @dataclass
 class Subject:
-    """A function to capture."""
+    """A module whose `forward` is to be captured."""
 
     name: str
-    function: Callable[..., Any]
-    module: nn.Module  # holds every weight and all state that the function uses
+    module: nn.Module  # holds every weight and all state that it uses
     locate: Callable[[FrameType | None], Origin]
     caches: Collection[Attribute] = ()
 
@@ -108,7 +107,7 @@ def _trace(subject: Subject, call: Call, found: dict[str, Any]) -> list[Any]:
     state, drawn = PythonState(subject.module.modules()), host_random_state()
     try:
         with _stamping_origins(subject), substitutes(subject.module) as watcher:
-            result = call.apply(subject.function, named)
+            result = call.apply(subject.module.forward, named)
         found["reads_strides"] = watcher.reads_strides
         if state.moved(apart_from=subject.caches):
             raise CaptureError("it changes Python state, which a graph would freeze")

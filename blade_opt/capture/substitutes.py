@@ -20,6 +20,12 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from blade_opt.capture.transformer_layers import (
+    encoder_layer,
+    multi_head_attention,
+    trusting_the_hint,
+    zeroing_padding,
+)
 from blade_opt.ir.nodes import tensors_in
 from blade_opt.kernels.detection import batched_nms
 from blade_opt.kernels.recurrent import recurrent
@@ -57,6 +63,8 @@ def _gru_cell(x: Tensor, state: Tensor, w_in: Tensor, w_hid: Tensor, *biases: An
 
 _BY_NAME = {kind: _layers(kind) for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 _BY_NAME.update(lstm_cell=_lstm_cell, gru_cell=_gru_cell)
+_BY_NAME["_transformer_encoder_layer_fwd"] = encoder_layer
+_BY_NAME["_native_multi_head_attention"] = multi_head_attention
 _SUBSTITUTES = {
     getattr(owner, name): function
     for name, function in _BY_NAME.items()
@@ -127,6 +135,14 @@ def _namespaces(module: nn.Module) -> list[dict[str, Any]]:
     return [vars(each) for each in found if each and "len" not in vars(each)]
 
 
+def _wrapped() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
+    """Other threads meet these wrappers too, so each acts on fake tensors only."""
+    yield nn.TransformerEncoder, "forward", zeroing_padding
+    yield nn.modules.transformer, "_detect_is_causal_mask", trusting_the_hint
+    for owner in filter(None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))):
+        yield owner, "batched_nms", _traceable_nms
+
+
 @contextmanager
 def substitutes(module: nn.Module) -> Iterator[_Substituting]:
     fake_mode = detect_fake_mode()
@@ -134,12 +150,8 @@ def substitutes(module: nn.Module) -> Iterator[_Substituting]:
         mode = stack.enter_context(_Substituting())
         if fake_mode is not None and fake_mode.shape_env is not None:
             stack.enter_context(_assuming_many(fake_mode.shape_env, mode.counts))
-        for owner in filter(
-            None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))
-        ):
-            stack.enter_context(
-                mock.patch.object(owner, "batched_nms", _traceable_nms(owner.batched_nms))
-            )
+        for owner, name, wrap in _wrapped():
+            stack.enter_context(mock.patch.object(owner, name, wrap(getattr(owner, name))))
         for namespace in _namespaces(module):
             namespace["len"] = _symbolic_len
             stack.callback(namespace.pop, "len")

@@ -67,9 +67,7 @@ class ModuleRoute:
     def _export_or_script(self, module: nn.Module, observed: Observed) -> None:
         context, path, origin = self._context, self._paths[module], None
         locate = python_locator({id(each): name for each, name in self._paths.items()}, path)
-        subject = Subject(
-            path or type(module).__name__, module.forward, module, locate, self._runner.state.caches
-        )
+        subject = Subject(path or type(module).__name__, module, locate, self._runner.state.caches)
         captured: Captured | None = None
         try:
             captured = capture(subject, observed, self._runner, context)

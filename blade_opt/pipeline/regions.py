@@ -46,7 +46,7 @@ def capture(subject: Subject, observed: Observed, runner: Runner, context: Conte
             after = context.passes.follow(context.name("region"), region.graph)
             fold_constants(region.graph, keep=lambda node: context.exclusion(node) is not None)
             after("fold_constants", region.graph)
-            check_and_bound(region, group, subject.function, runner, context)
+            check_and_bound(region, group, subject.module.forward, runner, context)
         captured.regions += regions
     return captured
 

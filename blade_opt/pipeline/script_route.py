@@ -99,7 +99,7 @@ class _ScriptRoute:
             return Reason.NO_SAMPLE, ""
         function = Interpreter(run.nodes, run.inputs, run.outputs)
         name = f"TorchScript at {run.nodes[0].origin.source or 'the top'}"
-        subject = Subject(name, function.forward, function, interpreter.locate)
+        subject = Subject(name, function, interpreter.locate)
         runner = script_runner(function.forward, self.context.device)
         try:
             captured = capture(subject, calls, runner, self.context)

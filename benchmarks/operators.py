@@ -1,7 +1,7 @@
 """PyTorch's own operator samples through `optimize`: `python -m benchmarks.operators`.
 
-Each sample is optimized, then called with other values of the same shapes, and with a NaN and an
-infinity among them. Every answer must be Torch's.
+Each sample is optimized, then called with other values of the same shapes, with zeros, halves and
+ties, and with a NaN and an infinity among them. Every answer must be Torch's.
 """
 
 import argparse
@@ -67,12 +67,24 @@ def tensors_of(sample):
     return tuple(leaf for leaf in leaves if torch.is_tensor(leaf))
 
 
+def round_values(tensor, seed):
+    """Values on which conventions differ. Integers may be indices, so they are left alone."""
+    if not tensor.is_floating_point() or tensor.layout != torch.strided:
+        return tensor
+    values = tensor.new_tensor([-2, -1, -0.5, -0.0, 0, 0, 0.5, 1, 2.5, 3])
+    return values[
+        torch.randint(len(values), tensor.shape, generator=torch.manual_seed(seed))
+    ].clone()
+
+
 def variations(op, sample, other):
     """The sample, other values for it, and rare values."""
     own, fresh = tensors_of(sample), tensors_of(other)
     yield "the sample", own
     if [(t.shape, t.dtype) for t in own] == [(t.shape, t.dtype) for t in fresh]:
         yield "other values", fresh
+    for seed in range(2):
+        yield "round values", tuple(round_values(t, seed + 2 * i) for i, t in enumerate(own))
     first = own[0] if own else torch.empty(0)
     if first.is_floating_point() and first.numel() > 2 and first.layout == torch.strided:
         for rare in (torch.nan, torch.inf, -torch.inf):
@@ -97,7 +109,7 @@ def try_sample(op, sample, other, device, outcome, label):
     fast = blade_opt.optimize(module, own, backend=BACKENDS[device])
     has_engines = bool(blade_opt.report(fast).to_dict()["clusters"])
     for index, (what, tensors) in enumerate(variations(op, sample, other)):
-        if index > 1 and not has_engines:  # rare values could only test Torch against itself
+        if index > 0 and not has_engines:  # rare values could only test Torch against itself
             break
         expected = answer(module, tensors)
         if compare(answer(module, tensors), expected, UNSEEN_TOLERANCE).problem:

@@ -4,6 +4,7 @@ Each difference has a rewrite that removes it, a refusal that keeps the op in To
 (see `nan_guard.py`), and a case in tests/test_known_differences.py.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -123,6 +124,16 @@ def _sign_by_comparing(op: Any, given: dict[str, Any]) -> Any:
     return (source > 0).to(source.dtype) - (source < 0).to(source.dtype)
 
 
+def _angle_by_quadrant(op: Any, given: dict[str, Any]) -> Any:
+    """The exporter's form gives -pi for a zero `y`, and ignores the sign of a zero."""
+    dtype = torch.result_type(given["self"], given["other"])
+    dtype = dtype if dtype.is_floating_point else torch.get_default_dtype()
+    y, x = given["self"].to(dtype), given["other"].to(dtype)
+    angle = torch.where(y == 0, y, torch.atan(y / x))
+    turned = torch.where(1 / y < 0, angle - math.pi, angle + math.pi)
+    return torch.where(1 / x < 0, turned, angle)
+
+
 def _refuse_unfaithful(node: fx.Node) -> str | None:
     floats = any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
     if packet(node) is aten.linalg_vector_norm:
@@ -165,6 +176,7 @@ _COMMON_REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys((aten.floor_divide, aten.remainder, aten.div), _floored_integers),
     **dict.fromkeys((aten.amax, aten.amin), _over_all_dims),
     aten.fmod: _truncated_remainder,
+    **dict.fromkeys((aten.atan2, aten.arctan2), _angle_by_quadrant),
     aten.index_put: _masked_assignment,
 }
 _COMMON_REFUSALS = (_refuse_integer_arithmetic, _refuse_racy_scatter, _refuse_training)

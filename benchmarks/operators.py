@@ -106,7 +106,7 @@ def try_sample(op, sample, other, device, outcome, label):
     if isinstance(answer(module, own), type) or not own:
         return
     outcome.samples += 1
-    fast = blade_opt.optimize(module, own, backend=BACKENDS[device])
+    fast = blade_opt.optimize(module, own, backend=BACKENDS[device], cache_limit=0)
     has_engines = bool(blade_opt.report(fast).to_dict()["clusters"])
     for index, (what, tensors) in enumerate(variations(op, sample, other)):
         if index > 0 and not has_engines:  # rare values could only test Torch against itself

@@ -11,11 +11,11 @@ from torch import nn
 from blade_opt.api import optimize, report
 from blade_opt.compare import TF32_TOLERANCE, Tolerance, compare
 from blade_opt.errors import summarize
+from blade_opt.pipeline.candidates import BY_DEVICE
 from blade_opt.saving.cache import default_folder
 from blade_opt.saving.machine import version_of
 from blade_opt.serving.local import INSTALL_HINT
 
-_BACKENDS = {"cpu": ("onnxruntime", "inductor"), "cuda": ("tensorrt", "fused", "inductor")}
 _REQUIRED = ("blade_opt", "torch", "onnx", "onnxscript", "onnx-graphsurgeon", "onnxruntime")
 # Each need, with the packages of which one meets it, and what to do without any.
 _OPTIONAL = {
@@ -31,7 +31,7 @@ def command() -> None:
     """Show what is installed, and build and run a small model on each backend."""
     print("Installed", *(f"  {line}" for line in _installed()), "Backends", sep="\n")
     working = False
-    for device, backends in _BACKENDS.items():
+    for device, backends in BY_DEVICE.items():
         for backend in backends:
             problem = _problem(backend, device)
             working |= problem is None

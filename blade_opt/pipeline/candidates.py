@@ -16,7 +16,7 @@ _CLASSES = {
     "fused": ("blade_opt.backends.fused", "Fused"),
 }
 # Quickest to prepare first, since `time_budget` cuts from the end.
-_BY_DEVICE = {"cpu": ["onnxruntime", "inductor"], "cuda": ["fused", "tensorrt", "inductor"]}
+BY_DEVICE = {"cpu": ["onnxruntime", "inductor"], "cuda": ["fused", "tensorrt", "inductor"]}
 _COMPILES_WHOLE = {"cpu": "onnxruntime", "cuda": "tensorrt"}
 
 
@@ -28,7 +28,7 @@ def load_backend(name: str, device: torch.device) -> Backend:
 
 def choose_backends(config: Config, device: torch.device) -> tuple[list[Backend], list[str]]:
     """The usable candidates, and for each other one why it is not."""
-    names = _BY_DEVICE[device.type]
+    names = BY_DEVICE[device.type]
     if config.backend in names:
         names = [config.backend]
     elif config.backend != "auto":

@@ -15,6 +15,7 @@ from typing import BinaryIO
 from blade_opt.saving.archive import SavedFileError, replacing
 
 _SUFFIX = ".entry"
+_MAX_ENTRIES = 2048  # each write lists them all
 _ABANDONED_SECONDS = 3600  # a partial file this old belongs to a process that was killed
 
 
@@ -55,17 +56,17 @@ class Store:
     def _evict(self) -> None:
         """Keeps the most recently used entries that fit."""
         found = []
-        for path in self.folder.iterdir():
+        for entry in os.scandir(self.folder):
             with suppress(FileNotFoundError):
-                found.append((path, path.stat()))
-        room = self.limit
-        for path, status in sorted(found, key=lambda each: -each[1].st_mtime_ns):
-            if path.suffix == _SUFFIX and status.st_size <= room:
-                room -= status.st_size
-            elif path.suffix == _SUFFIX or _is_abandoned(path, status):
-                path.unlink(missing_ok=True)
+                found.append((entry.name, entry.stat()))
+        room, places = self.limit, _MAX_ENTRIES
+        for name, status in sorted(found, key=lambda each: -each[1].st_mtime_ns):
+            if name.endswith(_SUFFIX) and status.st_size <= room and places:
+                room, places = room - status.st_size, places - 1
+            elif name.endswith(_SUFFIX) or _is_abandoned(name, status):
+                (self.folder / name).unlink(missing_ok=True)
 
 
-def _is_abandoned(path: Path, status: os.stat_result) -> bool:
-    partial = path.name.startswith(".") and path.suffix == ".partial"
+def _is_abandoned(name: str, status: os.stat_result) -> bool:
+    partial = name.startswith(".") and name.endswith(".partial")
     return partial and time.time() - status.st_mtime > _ABANDONED_SECONDS

@@ -102,8 +102,10 @@ def test_a_folder_that_cannot_be_written_only_costs_a_note(tmp_path):
     assert any("not written" in note for note in report(fast)["notes"])
 
 
-def test_the_least_recently_used_entry_goes_first(tmp_path):
-    store = Store(tmp_path, limit=250)
+@pytest.mark.parametrize(("limit", "most"), [(250, 9), (999, 2)])
+def test_the_least_recently_used_entry_goes_first(limit, most, tmp_path, monkeypatch):
+    monkeypatch.setattr("blade_opt.saving.cache._MAX_ENTRIES", most)
+    store = Store(tmp_path, limit)
     (tmp_path / "notes.txt").write_bytes(bytes(500))
     for age, key in enumerate("abc"):
         if key == "c":

@@ -42,16 +42,11 @@ def test_half_models(family, backend):
     sample = {**prompts(8, 12, "cuda"), "num_beams": 4}
     fast = blade_opt.optimize_generation(model, sample, backend=backend)
     assert {each["backend"] for each in report(fast)["clusters"]} == {backend}
-    same = []
     for batch in (1, 8):
         for beams in (1, 2, 4):
             call = {**prompts(batch, 12, "cuda", seed=beams), "num_beams": beams}
             assert logits_error(fast, model, **call, max_length=12) < 2e-2
-            ours, theirs = (each.generate(**call) for each in (fast, model))
-            width = min(ours.shape[1], theirs.shape[1])
-            same += (ours[:, :width] == theirs[:, :width]).all(1).tolist()
-            assert len(ours.unique()) > 4
-    assert sum(same) >= len(same) - 2  # in fp16 a near-tie may fall either way
+            assert len(check(fast, model, **call).unique()) > 4
     assert report(fast)["fallback_calls"] == 0
     assert not any("CUDA graph" in note for note in report(fast)["notes"])
 

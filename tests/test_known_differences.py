@@ -42,6 +42,20 @@ def test_nan_and_infinity(name, device, randn):
         check(fast, module, x, engines=None, tolerance=5e-3)
 
 
+def test_attention_on_a_nan():
+    module = Net(lambda m, q, x: F.scaled_dot_product_attention(q, x, x))
+    q, x = torch.randn(2, 1, 2, 4, 8)
+    fast = optimize(module, (q, x))
+    check(fast, module, x, q)
+    check(fast, module, q.index_fill(2, torch.tensor(1), NAN), x, engines=False)
+
+
+def test_atan2_on_the_axes():
+    module, sides = Net(lambda m, y, x: torch.atan2(y, x)), torch.tensor([-1, -0.0, 0, 1])
+    fast = optimize(module, tuple(torch.randn(2, 16)))
+    check(fast, module, *torch.cartesian_prod(sides, sides).T)
+
+
 def test_an_infinity_that_ends_in_a_cast_stays_on_the_engine():
     module = Net(lambda m, x, mask: m.a(x).masked_fill(~mask.bool(), 0))
     mask = torch.zeros(4, 8).masked_fill(torch.rand(4, 8) > 0.5, -INF)

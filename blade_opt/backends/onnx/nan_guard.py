@@ -36,7 +36,7 @@ _LINEAR_AND_SMOOTH = families(
 )
 # These treat NaN and infinity as Torch does. Every other op is guarded.
 _FAITHFUL = _LINEAR_AND_SMOOTH | families(
-    "div exp log sqrt rsqrt pow square reciprocal softmax log_softmax scaled_dot_product_attention "
+    "div exp log sqrt rsqrt pow square reciprocal softmax log_softmax "
     "eq ne lt le gt ge isnan isinf isfinite zeros_like ones_like full_like new_zeros new_ones "
     "new_full fill logical_not logical_and logical_or logical_xor"
 )
@@ -44,7 +44,7 @@ _FAITHFUL = _LINEAR_AND_SMOOTH | families(
 _KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
     "amax amin max min maximum minimum topk sort max_pool1d max_pool2d max_pool3d relu relu6 "
     "hardtanh clamp clip clamp_min clamp_max hardsigmoid hardswish group_norm upsample_bilinear2d "
-    "pixel_shuffle"
+    "pixel_shuffle square scaled_dot_product_attention"
 )
 
 
@@ -57,6 +57,13 @@ def _masked_source(node: fx.Node) -> fx.Node | None:
     if packet(fill) is not aten.masked_fill or len(node.all_input_nodes) > 1:
         return None
     return fill.args[0] if fill.args[2] in (math.inf, -math.inf) else None
+
+
+def _sources(node: fx.Node) -> list[Any]:
+    """The inputs that must be finite, which a mask need not be."""
+    if packet(node) is aten.scaled_dot_product_attention:
+        return list(node.args[:3])
+    return [masked] if (masked := _masked_source(node)) else node.all_input_nodes
 
 
 def _needs_guard(node: fx.Node) -> bool:
@@ -74,7 +81,8 @@ def _keeps_finite(node: fx.Node) -> bool:
     if not all(map(math.isfinite, numbers)):
         return False
     by_number = packet(node) is aten.div and isinstance(node.args[1], int | float)
-    return packet(node) in _KEEP_FINITE or (by_number and bool(node.args[1]))
+    whole_power = packet(node) is aten.pow and node.args[1] in (2, 3)
+    return packet(node) in _KEEP_FINITE or whole_power or (by_number and bool(node.args[1]))
 
 
 def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
@@ -83,8 +91,7 @@ def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
     upstream: set[fx.Node] = set()
     for node in reversed(list(calls_in(graph))):
         if _needs_guard(node) or (node in upstream and _keeps_finite(node)):
-            sources = [masked] if (masked := _masked_source(node)) else node.all_input_nodes
-            upstream.update(filter(_holds_floats, sources))
+            upstream.update(filter(_holds_floats, _sources(node)))
     watched = [node for node in graph.nodes if node in upstream and _may_start_one(node)]
     if not watched:
         return None

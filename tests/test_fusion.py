@@ -13,7 +13,7 @@ from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.kernels import attention, detection, normalization, products
 from blade_opt.kernels.registry import TUNABLES
 from blade_opt.pipeline import candidates
-from tests.support import assert_close, check, engine_ops, left_in_torch, optimize, report
+from tests.support import Net, assert_close, check, engine_ops, left_in_torch, optimize, report
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def fused(device, monkeypatch):
     if device == "cpu":
         monkeypatch.setattr(Fused, "__init__", Backend.__init__)
         monkeypatch.setattr(Fused, "build", lambda self, job: FusedEngine(graph_source(job)))
-        monkeypatch.setitem(candidates._BY_DEVICE, "cpu", ["fused"])
+        monkeypatch.setitem(candidates.BY_DEVICE, "cpu", ["fused"])
 
     def run(module, samples, **options):
         fast = optimize(module, samples, device, backend="fused", **options)
@@ -77,6 +77,25 @@ def test_excluded_ops_are_not_fused(fused, dtype, randn):
     check(fast, module, *sample)
     assert left_in_torch(fast) == {"aten::gelu": "excluded_op"}
     assert len(report(fast)["clusters"]) == 2
+
+
+def test_flattened_rows_and_a_written_out_gelu(fused, dtype, randn):
+    from transformers.models.gpt2.modeling_gpt2 import GPT2MLP, GPT2Config
+
+    module = Net(lambda m, x: x + m.mlp(x * 20))
+    module.mlp = GPT2MLP(128, GPT2Config(n_embd=64))
+    module.eval().to(dtype)
+    fast, ops = fused(module, [randn(*rows, 64, dtype=dtype) for rows in ((1, 3), (4, 9))])
+    assert [op for op in ops if "." in op] == ["aten.mul.Tensor", *["blade_opt.linear.default"] * 2]
+    assert "aten::tanh" in engine_ops(fast)
+    check(fast, module, randn(3, 5, 64, dtype=dtype))
+
+
+def test_a_formula_that_only_resembles_gelu_is_left(fused, dtype, randn):
+    module = Net(lambda m, x, y: 0.5 * y * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3))))
+    fast, ops = fused(module, tuple(randn(2, 4, 8, dtype=dtype)))
+    assert "aten.tanh.default" in ops
+    check(fast, module, *randn(2, 4, 8, dtype=dtype))
 
 
 class Convolutions(nn.Module):

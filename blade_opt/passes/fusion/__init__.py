@@ -9,11 +9,18 @@ from blade_opt.passes.fusion.attention import fuse_attention
 from blade_opt.passes.fusion.batch_norm import fold_batch_norms
 from blade_opt.passes.fusion.convolutions import fuse_convolutions
 from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization
+from blade_opt.passes.fusion.gelu import recognize_gelu
 from blade_opt.passes.fusion.layer_norm import fuse_layer_norms
-from blade_opt.passes.fusion.linears import fuse_linears, merge_linears, respell_as_linears
+from blade_opt.passes.fusion.linears import (
+    fuse_linears,
+    merge_linears,
+    respell_as_linears,
+    unflatten_linears,
+)
 
 PASSES = (
-    *(fold_batch_norms, fuse_convolutions, respell_as_linears, merge_linears, fuse_linears),
+    *(fold_batch_norms, fuse_convolutions, respell_as_linears, unflatten_linears),
+    *(merge_linears, fuse_linears, recognize_gelu),
     *(fuse_attention, fuse_layer_norms, fuse_endings, fuse_quantization),
 )
 

@@ -7,8 +7,16 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, replace, value
+from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.products import linear
-from blade_opt.passes.fusion.matching import absorb, calls_of, constants, only_user, stands_for
+from blade_opt.passes.fusion.matching import (
+    absorb,
+    calls_of,
+    constants,
+    is_call,
+    only_user,
+    stands_for,
+)
 
 _MAX_MERGED = 4  # a decoder projects the encoder's output in every layer; keep those apart
 
@@ -33,6 +41,20 @@ def respell_as_linears(graph: fx.Graph) -> None:
             with graph.inserting_before(node):
                 weight = emit_constant(graph, node, held[0].t().contiguous())
                 absorb(emit(graph, node, aten.linear.default, source, weight, *bias), node)
+
+
+def unflatten_linears(graph: fx.Graph) -> None:
+    """Drops the reshapes of a layer that flattens its rows, so that what follows can fuse in."""
+    for node in _with_fixed_weights(graph):
+        flat: Any = node.args[0]
+        user: Any = only_user(node)
+        if not (is_call(flat, aten.reshape) and is_call(user, aten.reshape)):
+            continue
+        given, made = sizes_of(value(flat.args[0])), sizes_of(value(user))
+        if given and given[-1] == sizes_of(value(flat))[-1] and given[:-1] == made[:-1]:
+            with graph.inserting_before(user):
+                whole = emit(graph, node, aten.linear.default, flat.args[0], *node.args[1:])
+            replace(user, stands_for(whole, node))
 
 
 def merge_linears(graph: fx.Graph) -> None:

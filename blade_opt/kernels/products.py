@@ -31,6 +31,9 @@ _TILES = [
     (16, 32, 256, 4, 5),
 ]
 _MOST_SMALL_TILES, _FEWEST_LARGE_TILES = 300, 90  # around the number of a GPU's multiprocessors
+# For very few rows, as a decoder step has: the rows and columns of a program, and its warps.
+THIN_TILES = [(1, 4, 4), (1, 8, 2), (16, 8, 8), (16, 16, 4), (16, 32, 8)]
+_MOST_THIN_ROW_TILES = 8  # each reads the weights again
 
 
 def _reference_quantize(source: Tensor, scale: float) -> Tensor:
@@ -127,6 +130,15 @@ def _linear_in_triton(tile: Sequence[int], source: Tensor, weight: Tensor, *rest
     )
 
 
+def _thin_linear(tile: Sequence[int], source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    bias, residual, activation, scales, _ = rest
+    cannot_win = source.numel() > _MOST_THIN_ROW_TILES * tile[0] * weight.shape[1]
+    if scales is not None or (tuning.active and cannot_win):
+        raise NotImplementedError
+    kernels = triton_module("thin_product")
+    return kernels.thin_product(tile, source, weight, bias, residual, activation)
+
+
 def _problem(name: str, source: Tensor, weight: Tensor, rows: int, *rest: Any) -> Any:
     fits = source.dtype.itemsize <= 2 and not (weight.shape[0] % 16 or weight.shape[1] % 16)
     if not fits or rows * weight.shape[0] >= 1 << 30 or not suits_triton(source, weight):
@@ -146,6 +158,7 @@ linear = Tunable(
     [
         *(_linear_in_torch, _linear_then_finish, _linear_with_library_gelu),
         *(partial(_linear_in_triton, tile) for tile in _TILES),
+        *(partial(_thin_linear, tile) for tile in THIN_TILES),
     ],
     _linear_problem,
 ).define(

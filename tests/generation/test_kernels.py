@@ -8,12 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from blade_opt.generation import attention, products
+from blade_opt.generation import attention
 from blade_opt.generation.beams import BeamSearch
 from blade_opt.generation.norm import ClampingNorm
 from blade_opt.generation.search import Search
 from blade_opt.generation.settings import resolve
-from blade_opt.kernels.products import linear
+from blade_opt.kernels import products
 
 pytest.importorskip("triton")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -72,7 +72,7 @@ def test_norm(dtype, either_form):
 
 
 @runs_kernels
-@pytest.mark.parametrize("tile", products.TILES, ids=str)
+@pytest.mark.parametrize("tile", products.THIN_TILES, ids=str)
 def test_thin_product(tile):
     torch.manual_seed(0)
     rows = tile[0] + 1
@@ -82,7 +82,7 @@ def test_thin_product(tile):
     )
     rest = (bias, residual, "gelu") if tile[1] <= 8 else (None, None, "")
     actual = products._thin_linear(tile, source, weight, *rest, None, [])
-    expected = linear(source, weight, *rest, None, [])
+    expected = products.linear(source, weight, *rest, None, [])
     torch.testing.assert_close(actual, expected, atol=1e-2, rtol=1e-2)
 
 

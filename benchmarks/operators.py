@@ -1,7 +1,7 @@
 """PyTorch's own operator samples through `optimize`: `python -m benchmarks.operators`.
 
 Each sample is optimized, then called with other values of the same shapes, with zeros, halves and
-ties, and with a NaN and an infinity among them. Every answer must be Torch's.
+ties, with an index out of range, and with a NaN and an infinity. Every answer must be Torch's.
 """
 
 import argparse
@@ -27,6 +27,7 @@ DTYPES = (torch.float32, torch.int64, torch.bool)
 UNSEEN_TOLERANCE = Tolerance(5e-3)
 # Uninitialized memory, CUDA source compiled on each call, or signs that rounding decides.
 UNDEFINED = ("empty", "new_empty", "jiterator", "resize_", "as_strided.partial", "pca_", "svd_low")
+ANY_ORDER_OF_TIES = ("topk", "sort", "argsort")
 
 
 @dataclass
@@ -77,20 +78,29 @@ def round_values(tensor, seed):
     ].clone()
 
 
+def with_one(tensor, place, value):
+    changed = tensor.clone(memory_format=torch.contiguous_format)
+    changed.view(-1)[place] = value
+    return changed
+
+
 def variations(op, sample, other):
     """The sample, other values for it, and rare values."""
     own, fresh = tensors_of(sample), tensors_of(other)
     yield "the sample", own
     if [(t.shape, t.dtype) for t in own] == [(t.shape, t.dtype) for t in fresh]:
         yield "other values", fresh
-    for seed in range(2):
+    for seed in range(0 if op.name in ANY_ORDER_OF_TIES else 2):
         yield "round values", tuple(round_values(t, seed + 2 * i) for i, t in enumerate(own))
+    for place, tensor in enumerate(own):
+        # On a GPU, Torch ends the process on a bad index.
+        if place and tensor.dtype == torch.int64 and tensor.numel() and tensor.is_cpu:
+            for rare in (-1, 99):
+                yield f"index {rare}", (*own[:place], with_one(tensor, 0, rare), *own[place + 1 :])
     first = own[0] if own else torch.empty(0)
     if first.is_floating_point() and first.numel() > 2 and first.layout == torch.strided:
         for rare in (torch.nan, torch.inf, -torch.inf):
-            spoiled = first.clone(memory_format=torch.contiguous_format)
-            spoiled.view(-1)[1] = rare
-            yield str(rare), (spoiled, *own[1:])
+            yield str(rare), (with_one(first, 1, rare), *own[1:])
 
 
 def answer(function, tensors):

@@ -50,8 +50,17 @@ def test_attention_on_a_nan():
     check(fast, module, q.index_fill(2, torch.tensor(1), NAN), x, engines=False)
 
 
-def test_atan2_on_the_axes():
-    module, sides = Net(lambda m, y, x: torch.atan2(y, x)), torch.tensor([-1, -0.0, 0, 1])
+def test_the_nearest_pixel_is_found_after_reflecting():
+    module = Net(lambda m, x, grid: F.grid_sample(x * 2, grid, "nearest", "reflection", False))
+    x, between = torch.randn(1, 1, 4, 4), torch.arange(-8, 8).view(1, 1, 8, 2) / 2
+    check(optimize(module, (x, torch.randn(1, 1, 8, 2))), module, x, between)
+
+
+def test_zeros_have_signs():
+    module, sides = (
+        Net(lambda m, y, x: (torch.atan2(y, x), x.signbit())),
+        torch.tensor([-1, -0.0, 0, 1]),
+    )
     fast = optimize(module, tuple(torch.randn(2, 16)))
     check(fast, module, *torch.cartesian_prod(sides, sides).T)
 
@@ -109,6 +118,11 @@ REJECTED = {
     "gather": lambda table, i: table.gather(0, i[:, None]),
     "index_select": lambda table, i: table.index_select(0, i),
     "scatter": lambda table, i: table.scatter(0, i[:, None], table),
+    "scatter_reduce": lambda table, i: table.scatter_reduce(0, i[:, None], table, "amax"),
+    "cross_entropy": lambda table, i: F.cross_entropy(table[:2], i),
+    "nll_loss": lambda table, i: F.nll_loss(table[:2], i),
+    "max_unpool": lambda table, i: F.max_unpool1d(table[:2, :2], i.expand(2, 2), 4),
+    "bce": lambda table, i: F.binary_cross_entropy(i / 7, table[0, :2].sigmoid()),
 }
 
 

@@ -110,6 +110,26 @@ def logits_error(fast, model, **kwargs):
     return max(errors)
 
 
+def check_up_to_ties(fast, model, **kwargs):
+    """Each row is one that transformers gives, if its scores may be off by fp16's rounding.
+
+    Two beams can be 5e-4 apart, and then transformers itself differs between fp16 and fp32.
+    """
+    filler = model.config.pad_token_id
+
+    def rows(tokens):
+        return pad(tokens, (0, POSITIONS - tokens.shape[1]), value=filler).tolist()
+
+    def rounded(_, scores):
+        return scores + 5e-3 * torch.randn_like(scores)
+
+    actual, allowed = fast.generate(**kwargs), [rows(model.generate(**kwargs))]
+    while not all(row in options for row, *options in zip(rows(actual), *allowed)):
+        assert len(allowed) < 32, (actual.tolist(), allowed[0])
+        allowed.append(rows(model.generate(**kwargs, logits_processor=[rounded])))
+    return actual
+
+
 def calls(fast, region):
     clusters = report(fast)["clusters"]
     return sum(each["calls"] for each in clusters if each["name"].startswith(f"{region}."))

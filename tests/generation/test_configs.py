@@ -8,7 +8,14 @@ import torch
 
 import blade_opt
 from blade_opt.generation.replaying import _Pinned
-from tests.generation.support import BACKENDS, check, logits_error, prompts, trained
+from tests.generation.support import (
+    BACKENDS,
+    check,
+    check_up_to_ties,
+    logits_error,
+    prompts,
+    trained,
+)
 from tests.support import assert_close, engine_ops, left_in_torch, report
 
 
@@ -46,7 +53,7 @@ def test_half_models(family, backend):
         for beams in (1, 2, 4):
             call = {**prompts(batch, 12, "cuda", seed=beams), "num_beams": beams}
             assert logits_error(fast, model, **call, max_length=12) < 2e-2
-            assert len(check(fast, model, **call).unique()) > 4
+            assert len(check_up_to_ties(fast, model, **call).unique()) > 4
     assert report(fast)["fallback_calls"] == 0
     assert not any("CUDA graph" in note for note in report(fast)["notes"])
 

@@ -21,6 +21,10 @@ _UNFAITHFUL = families(
     "angle heaviside var_mean std_mean cosine_similarity logcumsumexp trace diag norm fmax fmin "
     "margin_ranking_loss multi_margin_loss multilabel_margin_loss binary_cross_entropy"
 )
+_TAKE_AN_INDEX = families("gather index_select scatter scatter_add scatter_reduce index_copy")
+_TAKE_A_CLASS = families("cross_entropy_loss nll_loss nll_loss_nd nll_loss2d nll_loss_forward")
+_UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
+_NEAREST, _REFLECTION = 1, 2  # as `grid_sampler` numbers its modes
 _DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
 
 
@@ -34,8 +38,12 @@ def _rejecting_negative(index: str) -> Rewrite:
     """ONNX counts a negative index from the end. Send it past the end, where it is an error."""
 
     def rewrite(op: Any, given: dict[str, Any]) -> Any:
-        beyond = torch.iinfo(torch.int32).max
-        return _call(op, {**given, index: given[index].masked_fill(given[index] < 0, beyond)})
+        places, beyond = given[index], torch.iinfo(torch.int32).max
+        if places.is_floating_point():  # a loss's target may hold probabilities
+            return NotImplemented
+        wrong = places < 0
+        wrong = wrong & (places != given["ignore_index"]) if "ignore_index" in given else wrong
+        return _call(op, {**given, index: places.masked_fill(wrong, beyond)})
 
     return rewrite
 
@@ -134,6 +142,23 @@ def _angle_by_quadrant(op: Any, given: dict[str, Any]) -> Any:
     return torch.where(1 / x < 0, turned, angle)
 
 
+def _sign_of_zero_too(op: Any, given: dict[str, Any]) -> Any:
+    source = given["self"]
+    return (source < 0) | (1 / source < 0) if source.is_floating_point() else NotImplemented
+
+
+def _refuse_unchecked(node: fx.Node) -> str | None:
+    into_scalar = packet(node) in _TAKE_AN_INDEX and not value(node.args[0]).dim()
+    checks = into_scalar or packet(node) in _UNCHECKED
+    return "a value out of range must raise" if checks else None
+
+
+def _refuse_reflected_nearest(node: fx.Node) -> str | None:
+    samplers = (aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
+    differs = packet(node) in samplers and node.args[2:4] == (_NEAREST, _REFLECTION)
+    return "it would round before it reflects" if differs else None
+
+
 def _refuse_unfaithful(node: fx.Node) -> str | None:
     floats = any(fake.is_floating_point() for fake in tensors_in(value(node.all_input_nodes)))
     if packet(node) is aten.linalg_vector_norm:
@@ -177,9 +202,15 @@ _COMMON_REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys((aten.amax, aten.amin), _over_all_dims),
     aten.fmod: _truncated_remainder,
     **dict.fromkeys((aten.atan2, aten.arctan2), _angle_by_quadrant),
+    aten.signbit: _sign_of_zero_too,
     aten.index_put: _masked_assignment,
 }
-_COMMON_REFUSALS = (_refuse_integer_arithmetic, _refuse_racy_scatter, _refuse_training)
+_COMMON_REFUSALS = (
+    _refuse_integer_arithmetic,
+    _refuse_racy_scatter,
+    _refuse_training,
+    _refuse_reflected_nearest,
+)
 # Nested graphs can crash ONNX Runtime as it loads them, and the transforms differ between opsets.
 _COMMON_BANS = frozenset({"Loop", "If", "Scan", "SequenceMap", "DFT", "STFT"})
 _COMMON_DTYPES = frozenset(
@@ -192,13 +223,11 @@ ONNX_RUNTIME = Dialect(
     rewrites={
         **_COMMON_REWRITES,
         aten.embedding: _rejecting_negative("indices"),
-        **dict.fromkeys(
-            (aten.gather, aten.index_select, aten.scatter, aten.scatter_add, aten.index_copy),
-            _rejecting_negative("index"),
-        ),
+        **dict.fromkeys(_TAKE_AN_INDEX, _rejecting_negative("index")),
+        **dict.fromkeys(_TAKE_A_CLASS, _rejecting_negative("target")),
         aten.sum: _exact_integer_sum,
     },
-    refusals=_COMMON_REFUSALS,
+    refusals=(*_COMMON_REFUSALS, _refuse_unchecked),
     banned_ops=_COMMON_BANS,
     fused_attention=False,
 )

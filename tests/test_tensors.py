@@ -30,6 +30,12 @@ def test_zero_dim_and_empty(device, randn):
     check(fast, module, randn(0, 8), randn(), engines=None)
 
 
+def test_joining_an_always_empty_slice_does_not_split_the_graph(device, randn):
+    module = Net(lambda m, x: m.b(torch.cat([m.a(x), x[:, 8:]], 1)))
+    fast = optimize(module, randn(2, 8), device, require_full_compilation=True)
+    check(fast, module, randn(2, 8))
+
+
 def test_rank_above_eight(device, randn):
     module = Net(lambda m, x: m.b(m.a(x).view([2] * 10).transpose(0, 9).exp().reshape(-1, 8)))
     check(optimize(module, randn(128, 8), device), module, randn(128, 8))

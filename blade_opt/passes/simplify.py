@@ -111,5 +111,10 @@ def _respell(node: fx.Node) -> None:
         changes = value(node).dtype != value(source).dtype
         node.target = aten.to.dtype if changes else aten.clone.default
         node.args, node.kwargs = (source, value(node).dtype) if changes else (source,), {}
+    elif node.target is aten.cat.default:
+        # An engine takes no empty tensor, so one that is always empty would split the graph.
+        filled = [each for each in source if 0 not in sizes_of(value(each))]
+        if any(value(each).dtype == value(node).dtype for each in filled):
+            node.update_arg(0, filled)
     elif node.target in _STRIDE_SENSITIVE:
         node.update_arg(0, emit_layout(graph, source, source))

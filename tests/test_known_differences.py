@@ -71,9 +71,16 @@ def test_an_infinity_that_ends_in_a_cast_stays_on_the_engine():
     check(optimize(module, (torch.randn(4, 8), mask)), module, torch.randn(4, 8), mask.flip(0))
 
 
-@pytest.mark.parametrize("name", ["amax", "max", "argmax"])
+POOLS = {
+    **{name: ON_FLOATS[name] for name in ("amax", "max", "argmax")},
+    "topk": lambda x: x.topk(2).values.sum(1),
+    "logsumexp": lambda x: (x / 2).logsumexp(1),
+}
+
+
+@pytest.mark.parametrize("name", POOLS)
 def test_pooling_over_a_mask_stays_on_the_engine(name):
-    pool = Net(lambda m, x, mask: ON_FLOATS[name](x.masked_fill(mask, -INF)))
+    pool = Net(lambda m, x, mask: POOLS[name](x.masked_fill(mask, -INF)))
     x, mask = torch.randn(8, 8), torch.rand(8, 8) > 0.5
     fast = optimize(pool, (x, mask))
     whole_row = mask.index_fill(0, torch.tensor(1), True)

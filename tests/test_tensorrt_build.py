@@ -67,6 +67,13 @@ def test_rewrites_that_keep_a_nan(name, built):
     assert len(built) == 1 and not left_in_torch(fast)
 
 
+def test_nearest_pixels_over_a_range(built):
+    module = Net(lambda m, x: nn.functional.interpolate(x, (14, 22)))
+    fast = optimize(module, [torch.randn(1, 2, 24, 32), torch.randn(1, 2, 80, 88)])
+    check(fast, module, torch.randn(1, 2, 68, 76))
+    assert len(built) == 1 and not left_in_torch(fast)
+
+
 def test_the_parser_says_what_it_cannot_take(built):
     boxes = torch.tensor([[0.0, 0, 0, 4, 4]])
     module = Net(lambda m, x: torchvision.ops.roi_align(nn.functional.relu(x), boxes, 2))

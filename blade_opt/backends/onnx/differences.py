@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from blade_opt.backends.onnx.dialect import Dialect
+from blade_opt.backends.onnx.resizing import NEAREST, nearest_by_index, refuse_varying_windows
 from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, tensors_in, value
 
 Rewrite = Callable[[Any, dict[str, Any]], Any]
@@ -24,7 +25,7 @@ _UNFAITHFUL = families(
 _TAKE_AN_INDEX = families("gather index_select scatter scatter_add scatter_reduce index_copy")
 _TAKE_A_CLASS = families("cross_entropy_loss nll_loss nll_loss_nd nll_loss2d nll_loss_forward")
 _UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
-_NEAREST, _REFLECTION = 1, 2  # as `grid_sampler` numbers its modes
+_NEAREST_REFLECTED = (1, 2)  # as `grid_sampler` numbers its modes
 _DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
 
 
@@ -155,7 +156,7 @@ def _refuse_unchecked(node: fx.Node) -> str | None:
 
 def _refuse_reflected_nearest(node: fx.Node) -> str | None:
     samplers = (aten.grid_sampler, aten.grid_sampler_2d, aten.grid_sampler_3d)
-    differs = packet(node) in samplers and node.args[2:4] == (_NEAREST, _REFLECTION)
+    differs = packet(node) in samplers and node.args[2:4] == _NEAREST_REFLECTED
     return "it would round before it reflects" if differs else None
 
 
@@ -202,6 +203,7 @@ _COMMON_REWRITES: dict[Any, Rewrite] = {
     **dict.fromkeys((aten.amax, aten.amin), _over_all_dims),
     aten.fmod: _truncated_remainder,
     **dict.fromkeys((aten.atan2, aten.arctan2), _angle_by_quadrant),
+    **dict.fromkeys(NEAREST, nearest_by_index),
     aten.signbit: _sign_of_zero_too,
     aten.index_put: _masked_assignment,
 }
@@ -210,6 +212,7 @@ _COMMON_REFUSALS = (
     _refuse_racy_scatter,
     _refuse_training,
     _refuse_reflected_nearest,
+    refuse_varying_windows,
 )
 # Nested graphs can crash ONNX Runtime as it loads them, and the transforms differ between opsets.
 _COMMON_BANS = frozenset({"Loop", "If", "Scan", "SequenceMap", "DFT", "STFT"})

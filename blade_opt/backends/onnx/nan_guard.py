@@ -28,7 +28,7 @@ from blade_opt.kernels.recurrent import recurrent
 
 _LINEAR_AND_SMOOTH = families(
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
-    "linear matmul mm bmm addmm einsum batch_norm layer_norm rms_norm add sub rsub mul neg abs "
+    "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm rms_norm add sub rsub mul neg abs "
     "sum mean cumsum cat stack clone copy to pad constant_pad_nd embedding index index_put "
     "index_select gather repeat roll flip tril triu where masked_fill sigmoid tanh gelu silu "
     "leaky_relu sin cos erf avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d "
@@ -47,23 +47,28 @@ _KEEP_FINITE = _LINEAR_AND_SMOOTH | families(
     "pixel_shuffle square scaled_dot_product_attention"
 )
 
+# These differ on a NaN alone, so they may read scores that a mask has set to an infinity.
+_ORDERING = families("amax amin max min argmax argmin topk sort logsumexp")
 
-_EXTREMES = families("amax amin max min argmax argmin")
+
+def _masked(graph: fx.Graph) -> set[fx.Node]:
+    """The nodes that may hold an infinity which the model itself put there."""
+    masked: set[fx.Node] = set()
+    for node in filter(_holds_floats, calls_in(graph)):
+        passed_on = _keeps_finite(node) or packet(node) in (aten.log_softmax, aten.logsumexp)
+        if _writes_infinity(node) or (passed_on and masked.intersection(_sources(node))):
+            masked.add(node)
+    return masked
 
 
-def _masked_source(node: fx.Node) -> fx.Node | None:
-    """The `x` of `x.masked_fill(mask, -inf).amax()`, which is exact for all but a NaN in `x`."""
-    fill: Any = node.args[0] if packet(node) in _EXTREMES else None
-    if packet(fill) is not aten.masked_fill or len(node.all_input_nodes) > 1:
-        return None
-    return fill.args[0] if fill.args[2] in (math.inf, -math.inf) else None
+def _writes_infinity(node: fx.Node) -> bool:
+    return not all(math.isfinite(arg) for arg in node.args if isinstance(arg, float))
 
 
 def _sources(node: fx.Node) -> list[Any]:
-    """The inputs that must be finite, which a mask need not be."""
-    if packet(node) is aten.scaled_dot_product_attention:
-        return list(node.args[:3])
-    return [masked] if (masked := _masked_source(node)) else node.all_input_nodes
+    """The inputs that must be finite, which attention's mask need not be."""
+    attends = packet(node) is aten.scaled_dot_product_attention
+    return list(filter(_holds_floats, node.args[:3] if attends else node.all_input_nodes))  # type: ignore[arg-type]
 
 
 def _needs_guard(node: fx.Node) -> bool:
@@ -75,10 +80,7 @@ def _needs_guard(node: fx.Node) -> bool:
 def _keeps_finite(node: fx.Node) -> bool:
     if node.target is operator.getitem or may_alias(node):
         return True
-    if _masked_source(node):
-        return False
-    numbers = [arg for arg in node.args if isinstance(arg, float)]
-    if not all(map(math.isfinite, numbers)):
+    if _writes_infinity(node):
         return False
     by_number = packet(node) is aten.div and isinstance(node.args[1], int | float)
     whole_power = packet(node) is aten.pow and node.args[1] in (2, 3)
@@ -88,15 +90,23 @@ def _keeps_finite(node: fx.Node) -> bool:
 def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
     """The graph with the sum as one more output, or None if it needs no guard."""
     graph = copy_graph(graph)
-    upstream: set[fx.Node] = set()
+    masked, upstream = _masked(graph), set()
+    scores: list[fx.Node] = []  # which may be infinite, but not NaN
     for node in reversed(list(calls_in(graph))):
-        if _needs_guard(node) or (node in upstream and _keeps_finite(node)):
-            upstream.update(filter(_holds_floats, _sources(node)))
-    watched = [node for node in graph.nodes if node in upstream and _may_start_one(node)]
-    if not watched:
+        if packet(node) in _ORDERING and masked.issuperset(_sources(node)):
+            scores += _sources(node)
+        elif _needs_guard(node) or (
+            node in upstream and node not in masked and _keeps_finite(node)
+        ):
+            upstream.update(_sources(node))
+    watched = [n for n in graph.nodes if n in upstream and _may_start_one(n, n in masked)]
+    if not watched and not scores:
         return None
     output = graph.output_node()
     with graph.inserting_before(output):
+        for node in dict.fromkeys(scores):
+            spoiled = emit(graph, node, aten.isnan.default, node)
+            watched.append(emit(graph, node, aten.where.ScalarOther, spoiled, node, 0.0))
         sums = [emit(graph, node, aten.sum.default, node, dtype=torch.float32) for node in watched]
         total = sums[0]
         for each in sums[1:]:
@@ -110,11 +120,11 @@ def _holds_floats(node: fx.Node) -> bool:
     return any(fake.is_floating_point() for fake in tensors_in(value(node)))
 
 
-def _may_start_one(node: fx.Node) -> bool:
+def _may_start_one(node: fx.Node, is_masked: bool) -> bool:
     fake = value(node)
     if not isinstance(fake, torch.Tensor) or not fake.is_floating_point():
         return False
     if node.op == "get_attr":
         return bool(node.meta["tensor"].isnan().any())
     picked = node.args[0] if node.target is operator.getitem else node
-    return node.op == "placeholder" or not _keeps_finite(picked)  # type: ignore[arg-type]
+    return is_masked or node.op == "placeholder" or not _keeps_finite(picked)  # type: ignore[arg-type]

@@ -61,6 +61,12 @@ def resnet(depth):
     versus_eager(f"ResNet-{depth}, one photograph", module, calls[:2], calls[2:])
 
 
+def untrained(name, batch):
+    module = timm.create_model(name).eval()
+    calls = [blade_opt.Sample(torch.randn(batch, 3, 224, 224)) for _ in range(2)]
+    versus_eager(f"{name}, batch {batch}, random weights", module, calls[:1], calls[1:])
+
+
 def product():
     calls = [blade_opt.Sample(torch.randn(1024, 2048)) for _ in range(2)]
     versus_eager(
@@ -91,6 +97,8 @@ CASES = {
     "minilm-int8": lambda: minilm(precision="int8"),
     "resnet18": lambda: resnet(18),
     "resnet50": lambda: resnet(50),
+    "mobilenet": lambda: untrained("mobilenetv3_large_100", 1),
+    "efficientnet": lambda: untrained("efficientnet_b0", 8),
     "product": product,
     "clustering": clustering,
 }

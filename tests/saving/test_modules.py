@@ -156,7 +156,8 @@ def test_a_forward_that_was_scripted_needs_no_module(tmp_path, device, randn):
 
 
 @pytest.mark.parametrize("options", [{"backend": "auto"}, {"min_block_size": 9}])
-def test_a_module_that_gained_nothing_still_loads_alone(tmp_path, options):
+def test_a_module_that_gained_nothing_still_loads_alone(tmp_path, options, timings):
+    timings.update(onnxruntime=9)
     module = Net(lambda self, x: x.relu())
     fast = optimize(module, batches(), **options)
     assert not report(fast)["clusters"]

@@ -28,8 +28,8 @@ from blade_opt.kernels.recurrent import recurrent
 
 _LINEAR_AND_SMOOTH = families(
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
-    "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm rms_norm add sub rsub mul neg abs "
-    "sum mean cumsum cat stack clone copy to pad constant_pad_nd embedding index index_put "
+    "linear matmul mm bmm addmm baddbmm einsum batch_norm layer_norm rms_norm add sub rsub mul "
+    "neg abs sum mean cumsum cat stack clone copy to pad constant_pad_nd embedding index index_put "
     "index_select gather repeat roll flip tril triu where masked_fill sigmoid tanh gelu silu "
     "leaky_relu sin cos erf avg_pool1d avg_pool2d avg_pool3d adaptive_avg_pool1d "
     "adaptive_avg_pool2d upsample_nearest2d slice_scatter select_scatter"

@@ -21,7 +21,7 @@ _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 
 def nearest_by_index(op: Any, given: dict[str, Any]) -> Any:
     """Torch multiplies by a rounded ratio where ONNX divides, and so picks other pixels."""
-    image, centred = given.get("input", given.get("self")), "exact" in op.name()
+    image, centred = next(iter(given.values())), "exact" in op.name()
     sides, scales = image.shape[2:], given.get("scale_factors")
     if "scale_factors" not in given:
         scales = [given[key] for key in given if key.startswith("scales")]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchvision.ops import boxes as box_ops
 
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
@@ -85,3 +86,27 @@ def test_recurrent_layers_at_any_batch_and_length(layer, script, device, randn):
     assert not left_in_torch(fast)
     for shape in [(1, 7), (3, 4)]:
         check(fast, module, randn(*shape, 8), tolerance=5e-3 if device == "cuda" else None)
+
+
+@pytest.mark.parametrize(("layer", "scripts"), [(nn.LSTM, True), (nn.GRU, True), (nn.LSTM, False)])
+def test_packed_sequences(layer, scripts):
+    class Tagger(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = layer(8, 6, 2, bidirectional=True)
+
+        def forward(self, x, lengths):
+            out, last = self.rnn(pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+            return pad_packed_sequence(out, True)[0], last
+
+    def call(*lengths):
+        return torch.randn(len(lengths), max(lengths), 8), torch.tensor(lengths)
+
+    module = tagger = Tagger().eval()
+    if not scripts:
+        module = Net(lambda m, *args: Tagger.forward(m, *args))
+        module.rnn = tagger.rnn
+    fast = optimize(module, [call(2), call(9, 3, 7, 9, 1)])
+    assert f"aten::{layer.__name__.lower()}" in engine_ops(fast)
+    for lengths in [(7,), (1, 4, 2), (8, 8, 8, 8)]:
+        check(fast, module, *call(*lengths))

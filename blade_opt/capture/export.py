@@ -25,7 +25,7 @@ from blade_opt.capture.substitutes import substitutes
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import placeholders, value
-from blade_opt.kernels.recurrent import recurrent
+from blade_opt.kernels.recurrent import RECURRENT
 from blade_opt.plan import Origin
 from blade_opt.runtime.lazy_state import Attribute
 from blade_opt.shape_infer.probing import Place
@@ -249,5 +249,5 @@ def _inline(graph: fx.Graph, module: fx.GraphModule, inputs: Any, blocks: list[s
             values[node] = new = graph.call_function(node.target, args, dict(kwargs))
             new.meta = {key: node.meta.get(key) for key in ("val", "unbacked_bindings")}
             new.meta["origin"] = node.meta.get("custom", {}).get("origin", Origin())
-            new.meta.update({"op": f"aten::{args[0]}"} if node.target is recurrent else {})
+            new.meta.update({"op": f"aten::{args[0]}"} if node.target in RECURRENT else {})
     raise AssertionError("a graph ends with its output")

@@ -28,18 +28,25 @@ from blade_opt.capture.transformer_layers import (
 )
 from blade_opt.ir.nodes import tensors_in
 from blade_opt.kernels.detection import batched_nms
-from blade_opt.kernels.recurrent import recurrent
+from blade_opt.kernels.recurrent import packed_recurrent, recurrent
 
 _MANY = 4099  # stands for a count that depends on data; large, and divisible by nothing
 
 
 def _layers(kind: str) -> Callable[..., Any]:
-    def layers(source: Tensor, state: Any, weights: Any, *options: Any) -> Any:
-        packed = not isinstance(options[0], bool)
-        if packed or (options[2] and options[3]):  # or with dropout, in training
+    def layers(source: Tensor, *rest: Any) -> Any:
+        packed = not isinstance(rest[2], bool)
+        counts, (state, weights, has_biases, depth, dropout, training, *ways) = (
+            rest[:packed],
+            rest[packed:],
+        )
+        if dropout and training:
             return NotImplemented
-        states = list(state) if kind == "lstm" else [state]
-        return tuple(recurrent(kind, source, states, list(weights), *options[:2], *options[4:]))
+        states, op = (
+            list(state) if kind == "lstm" else [state],
+            packed_recurrent if packed else recurrent,
+        )
+        return tuple(op(kind, source, *counts, states, list(weights), has_biases, depth, *ways))
 
     return layers
 

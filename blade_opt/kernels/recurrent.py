@@ -30,3 +30,27 @@ recurrent = define(
     _recurrent,
     _fake,
 )
+
+
+def _packed(kind: str, source: Tensor, counts: Tensor, state: list[Tensor], *rest: Any) -> Any:
+    weights, has_biases, layers, bidirectional = rest
+    given = [each.contiguous() for each in state]
+    options = (weights, has_biases, layers, 0.0, False, bidirectional)
+    return list(
+        getattr(torch, kind)(source, counts, given if kind == "lstm" else given[0], *options)
+    )
+
+
+def _fake_packed(kind: str, source: Tensor, counts: Tensor, state: list[Tensor], *rest: Any) -> Any:
+    out = source.new_empty((source.shape[0], state[0].shape[-1] * (1 + rest[-1])))
+    return [out, *(each.new_empty(each.shape) for each in state)]
+
+
+# On a packed sequence, whose `counts` say how many rows each step has.
+packed_recurrent = define(
+    "packed_recurrent(str kind, Tensor source, Tensor counts, Tensor[] state, Tensor[] weights, "
+    "bool has_biases, int layers, bool bidirectional) -> Tensor[]",
+    _packed,
+    _fake_packed,
+)
+RECURRENT = (recurrent, packed_recurrent)

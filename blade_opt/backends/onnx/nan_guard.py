@@ -24,7 +24,7 @@ from blade_opt.ir.nodes import (
     tensors_in,
     value,
 )
-from blade_opt.kernels.recurrent import recurrent
+from blade_opt.kernels.recurrent import RECURRENT
 
 _LINEAR_AND_SMOOTH = families(
     "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d "
@@ -72,7 +72,7 @@ def _sources(node: fx.Node) -> list[Any]:
 
 
 def _needs_guard(node: fx.Node) -> bool:
-    if not is_computing(node) or node.target is recurrent:
+    if not is_computing(node) or node.target in RECURRENT:
         return False
     return packet(node) not in _FAITHFUL or bool(node.kwargs.get("rounding_mode"))
 

@@ -9,7 +9,8 @@ import torch
 import torchvision
 from torch import nn
 
-from tests.support import assert_close, check, engine_calls, engine_ops, optimize, report
+import blade_opt
+from tests.support import Net, assert_close, check, engine_calls, engine_ops, optimize, report
 
 
 def small_resnet():
@@ -205,3 +206,59 @@ def test_an_error_inside_a_submodule_with_state_does_not_end_the_process(monkeyp
     child.start()
     child.join()
     assert child.exitcode == 0
+
+
+class Checked(nn.Module):
+    """What library layers do around their arithmetic."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm, self.attention = (
+            nn.GroupNorm(2, 4),
+            nn.MultiheadAttention(8, 2, batch_first=True),
+        )
+
+    def forward(self, x):
+        torch._assert(x.shape[0] < 9, f"{x.shape[0]} rows are too many")
+        x = self.norm(x) * torch.tensor(3, device=x.device)
+        return self.attention(x, x, x, need_weights=False)[0]
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize("form", ["scripted", "traced"])
+def test_checks_and_size_arithmetic_do_not_split_a_graph(form):
+    eager, x = Checked().eval(), torch.randn(2, 4, 8)
+    module = torch.jit.script(eager)
+    if form == "traced":
+        module = torch.jit.trace(eager, x, check_trace=False)
+    fast = optimize(module, [x, torch.randn(7, 4, 8)], require_full_compilation=True)
+    assert len(report(fast)["clusters"]) == 1
+    check(fast, module, torch.randn(5, 4, 8))
+    if form == "scripted":
+        with pytest.raises(torch.jit.Error, match="11 rows are too many"):
+            fast(torch.randn(11, 4, 8))
+
+
+def test_a_script_that_restores_the_gradient_mode():
+    class Restoring(nn.Linear):
+        def forward(self, x):
+            before, x = torch.is_grad_enabled(), nn.functional.linear(x, self.weight)
+            torch.set_grad_enabled(before)
+            return x
+
+    module = torch.jit.script(Restoring(8, 8).eval())
+    check(optimize(module, torch.randn(2, 8)), module, torch.randn(2, 8))
+    assert torch.is_grad_enabled()
+
+
+def test_a_trace_of_unnamed_arguments_with_a_python_op(tmp_path):
+    class Doubling(torch.autograd.Function):
+        forward = staticmethod(lambda context, x: x * 2)
+
+    given = tuple(torch.randn(3, 2, 8))
+    eager = Net(lambda m, *args: Doubling.apply(sum(map(m.a, args))))
+    module = torch.jit.trace(eager, given, check_trace=False)
+    fast = optimize(module, given)
+    check(fast, module, *given[::-1])
+    with pytest.raises(blade_opt.BladeError, match="Python function call 'Doubling'"):
+        blade_opt.save(fast, tmp_path / "model.blade")

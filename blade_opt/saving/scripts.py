@@ -24,7 +24,11 @@ def region_calls(script: Any) -> Iterator[tuple[Any, str]]:
 
 def pack_script(script: ScriptModule) -> dict[str, Any]:
     """Torch's archive taken apart, so that its weights share blobs with those of the graphs."""
-    with zipfile.ZipFile(io.BytesIO(script._c.save_to_buffer())) as archive:
+    try:
+        saved = script._c.save_to_buffer()
+    except RuntimeError as error:  # it calls Python
+        raise SavedFileError(f"Torch cannot write its TorchScript: {summarize(error)}") from error
+    with zipfile.ZipFile(io.BytesIO(saved)) as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     return {"members": members, "torchvision": "torchvision::" in str(script.graph)}
 

@@ -1,5 +1,6 @@
 """TorchScript's work on sizes, scalars and containers, in Python that also takes symbolic sizes."""
 
+import copy
 import math
 import operator
 from collections.abc import Callable
@@ -38,6 +39,18 @@ def _extreme(pick: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     return extreme
 
 
+def _format(text: str, *given: Any) -> str:
+    if not all(type(each) in (int, str) for each in given):  # Python would spell it otherwise
+        raise NotImplementedError("aten::format is for the TorchScript interpreter")
+    first, *rest = text.split("{}")
+    return first + "".join(f"{each}{after}" for each, after in zip(given, rest, strict=True))
+
+
+def _tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool) -> torch.Tensor:
+    kind = None if dtype is None else DTYPES[dtype]
+    return torch.tensor(data, dtype=kind, device=device, requires_grad=requires_grad)
+
+
 # These read a tensor's metadata, never its data.
 ON_TENSORS: dict[str, Callable[..., Any]] = {
     "aten::size": lambda tensor, dim=None: list(tensor.shape) if dim is None else tensor.shape[dim],
@@ -51,6 +64,7 @@ ON_TENSORS: dict[str, Callable[..., Any]] = {
     "prim::device": operator.attrgetter("device"),
     "prim::is_cuda": operator.attrgetter("is_cuda"),
     "prim::is_cpu": operator.attrgetter("is_cpu"),
+    "prim::requires_grad": operator.attrgetter("requires_grad"),
     "prim::is_nested": operator.attrgetter("is_nested"),
     "prim::is_quantized": operator.attrgetter("is_quantized"),
 }
@@ -69,6 +83,8 @@ ON_CONTAINERS: dict[str, Callable[..., Any]] = {
     "aten::_set_item": operator.setitem,
     "aten::len": len,
     "aten::list": list,
+    "aten::tensor": _tensor,
+    "aten::copy": copy.copy,
     "aten::append": _append,
     "aten::extend": list.extend,
     "aten::insert": list.insert,
@@ -100,6 +116,13 @@ ON_SCALARS: dict[str, Callable[..., Any]] = {
     "aten::__contains__": operator.contains,
     "aten::__range_length": lambda start, end, step: len(range(start, end, step)),
     "aten::__derive_index": lambda index, start, step: start + index * step,
+    "aten::format": _format,
+    "aten::sum": sum,
+    "aten::all": all,
+    "aten::any": any,
+    "prim::type": operator.attrgetter("type"),
+    "aten::is_grad_enabled": torch.is_grad_enabled,
+    "aten::is_autocast_enabled": torch.is_autocast_enabled,
     "prim::max": _extreme(torch.sym_max),
     "prim::min": _extreme(torch.sym_min),
 }
@@ -113,5 +136,7 @@ ON_TRACED_SIZES: dict[str, Callable[..., Any]] = {
     "aten::neg": operator.neg,
     "aten::floor_divide": operator.floordiv,
     "aten::remainder": operator.mod,
+    "aten::div.floor": lambda a, b, mode: a // b,
+    "aten::div.trunc": lambda a, b, mode: a // b if a * b >= 0 else -(-a // b),
 }
 SIZE_READERS = ("aten::Int", "aten::ScalarImplicit", "aten::IntImplicit")

@@ -47,16 +47,22 @@ def is_traced_size(value: Value) -> bool:
     node = value.producer
     if node is None or node.kind == "prim::NumToTensor":
         return node is not None and node.inputs[0].type == "IntType"
-    given = [each for each in node.inputs if not _is_constant_int(each)]
-    known = node.kind.rstrip("_") in builtins.ON_TRACED_SIZES
-    return known and bool(given) and all(map(is_traced_size, given))
+    given = [each for each in node.inputs if _plain_constant(each) is None]
+    return bool(_size_arithmetic(node) and given) and all(map(is_traced_size, given))
 
 
-def _is_constant_int(value: Value) -> bool:
+def _size_arithmetic(node: Node) -> Callable[..., Any] | None:
+    kind = node.kind.rstrip("_")
+    if kind == "aten::div":
+        kind += f".{node.inputs[2].constant}" if node.inputs[2:] else ""
+    return builtins.ON_TRACED_SIZES.get(kind)
+
+
+def _plain_constant(value: Value) -> int | str | None:
     given = value.constant
     if isinstance(given, torch.Tensor):
-        return given.dim() == 0 and given.dtype == torch.int64
-    return type(given) is int
+        return int(given) if given.dim() == 0 and given.dtype == torch.int64 else None
+    return given if type(given) in (int, str) else None
 
 
 class Interpreter(nn.Module):
@@ -71,7 +77,7 @@ class Interpreter(nn.Module):
             if isinstance(given.constant, torch.Tensor):
                 self.register_buffer(f"weight_{index}", given.constant.detach())
                 self._weights[given] = f"weight_{index}"
-        self._numbers = {v: int(v.constant) for v in used if _is_constant_int(v)}
+        self._numbers = {each: _plain_constant(each) for each in used}
 
     def forward(self, *args: Any) -> tuple[Any, ...]:
         values = dict(zip(self._inputs, args))
@@ -126,7 +132,7 @@ class Interpreter(nn.Module):
         ):
             if node.kind in builtins.SIZE_READERS:
                 return numbers[0]
-            if arithmetic := builtins.ON_TRACED_SIZES.get(node.kind.rstrip("_")):
+            if arithmetic := _size_arithmetic(node):
                 if node.kind.endswith("_"):
                     args[0].number = arithmetic(*numbers)
                     return args[0]

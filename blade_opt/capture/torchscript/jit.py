@@ -62,14 +62,16 @@ class Node:
 
 def signature_of(module: ScriptModule) -> inspect.Signature:
     Parameter = inspect.Parameter
+    arguments = module._c._get_method("forward").schema.arguments[1:]
+    names = [argument.name for argument in arguments]  # a trace of `*args` can repeat one
     return inspect.Signature(
         [
             Parameter(
-                argument.name,
+                argument.name + (f"_{index}" if argument.name in names[:index] else ""),
                 Parameter.KEYWORD_ONLY if argument.kwarg_only else Parameter.POSITIONAL_OR_KEYWORD,
                 default=argument.default_value if argument.has_default_value() else Parameter.empty,
             )
-            for argument in module._c._get_method("forward").schema.arguments[1:]
+            for index, argument in enumerate(arguments)
         ]
     )
 
@@ -82,8 +84,11 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     methods = [name for name in module._c._method_names() if name != "forward"]
-    frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(module._c, methods))
-    if any(True for _ in frozen.children()):
+    frozen = module
+    for _ in range(2):  # a write in a branch that the first pass removes keeps weights from it
+        frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(frozen._c, methods))
+        if not any(True for _ in frozen.children()):
+            break
         _repair_call_stacks(frozen, module)
     vars(frozen).update({_CALL_SITES: sites, _UNFROZEN: module if unfrozen is None else unfrozen})
     for node in list(_walk(frozen.graph)):
@@ -103,7 +108,19 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
     for node in list(_walk(frozen.graph)):  # pooling leaves some behind, in the middle of a run
         if node.kind() == "prim::Constant":
             node.moveAfter(frozen.graph.param_node())
+    _format_messages_late(frozen.graph)
     return frozen
+
+
+def _format_messages_late(graph: Any) -> None:
+    """`torch._assert` gets its message made beforehand, which would split the run around it."""
+    for node in reversed(list(_walk(graph))):
+        makes_text = node.kind() in ("aten::format", "aten::add") and node.outputsSize() == 1
+        if makes_text and node.output().type().kind() == "StringType":
+            users = [use.user for use in node.output().uses()]
+            beside = users[0].owningBlock().nodes() if len(users) == 1 else ()
+            if any(each.kind() == "prim::RaiseException" for each in beside):
+                node.moveBefore(users[0])
 
 
 def _repair_call_stacks(frozen: ScriptModule, unfrozen: ScriptModule) -> None:

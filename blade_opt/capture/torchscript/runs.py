@@ -12,6 +12,7 @@ from blade_opt.capture.torchscript.jit import Block, Node, Value
 from blade_opt.ir.nodes import PURE_NAMESPACES
 
 _MAX_UNROLLED_STEPS = 32
+_COUNTING = ("prim::min", "prim::ListConstruct", "aten::sub", "aten::__range_length")
 _STEERING = ("BoolType", "FloatType", "NumberType", "StringType")
 
 
@@ -102,6 +103,8 @@ class RunFinder:
                 b for b in node.blocks if all(n.kind != "prim::RaiseException" for n in b.nodes)
             ]
             return all(self._lifts(inner, from_data) for block in blocks for inner in block.nodes)
+        if node.kind == "aten::is_grad_enabled":  # it may pick a kernel, but not be restored later
+            return all(getattr(each, "kind", "") == "prim::If" for each in node.outputs[0].users)
         if node.kind in (*builtins.UNPACKING, "prim::Constant", "prim::NumToTensor") or builtin(
             node
         ):
@@ -116,12 +119,18 @@ def _is_short_fixed_loop(node: Node) -> bool:
     if node.kind != "prim::Loop":
         return False
     steps, enter, go_on = *node.inputs[:2], node.blocks[0].outputs[0]
-    counted = steps.producer
-    while counted is not None and counted.kind in ("prim::min", "prim::ListConstruct"):  # zip
-        counted = next((v.producer for v in counted.inputs if not v.is_constant), None)
-    over_list = counted and counted.kind == "aten::len" and counted.inputs[0].type != "Tensor"
-    short = steps.is_constant and steps.constant <= _MAX_UNROLLED_STEPS
-    return enter.constant is True and go_on.constant is True and bool(short or over_list)
+    return enter.constant is True and go_on.constant is True and _is_small_and_fixed(steps)
+
+
+def _is_small_and_fixed(count: Value) -> bool:
+    """Whether it follows from constants, ranks and the lengths of lists, and not from sizes."""
+    node = count.producer
+    if node is None or count.is_constant:
+        return node is not None and count.constant <= _MAX_UNROLLED_STEPS
+    if node.kind in ("aten::len", "aten::dim"):
+        return node.kind == "aten::dim" or node.inputs[0].type != "Tensor"
+    varying = [each for each in node.inputs if not each.is_constant]
+    return node.kind in _COUNTING and all(map(_is_small_and_fixed, varying))
 
 
 def _stuck_at_edges(run: Run) -> Iterator[Node]:

@@ -12,7 +12,8 @@ from torch import nn
 
 from blade_opt.capture.export import CaptureError, Subject, definition_of, python_locator
 from blade_opt.capture.snapshot import own_hooks
-from blade_opt.capture.torchscript.jit import frozen_copy, signature_of
+from blade_opt.capture.torchscript.freezing import frozen_copy
+from blade_opt.capture.torchscript.jit import signature_of
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.regions import Captured, capture
 from blade_opt.pipeline.running import Runner

@@ -18,6 +18,7 @@ from blade_opt.calls import autocast_as
 from blade_opt.capture.snapshot import own_hooks, snapshot
 from blade_opt.capture.state import ModuleState, same_randomness
 from blade_opt.capture.torchscript import jit
+from blade_opt.capture.torchscript.freezing import frozen_copy, restore_attributes
 from blade_opt.config import Config
 from blade_opt.errors import BladeError, ConfigError, suggest, summarize
 from blade_opt.pipeline import describing, finishing
@@ -94,7 +95,7 @@ def _private_copy(module: nn.Module) -> tuple[nn.Module, Runner]:
     device = device_of(module)
     try:
         if isinstance(module, ScriptModule):
-            frozen = jit.frozen_copy(module)
+            frozen = frozen_copy(module)
             return frozen, script_runner(jit.as_function(frozen), device)
         own = snapshot(module)
     except (RuntimeError, TypeError, AttributeError) as error:
@@ -184,13 +185,13 @@ def _bypassing(root: nn.Module, session: Session) -> Callable[..., Any]:
 
 
 def _script(frozen: Any, observed: Observed, runner: Runner, context: Context) -> nn.Module:
-    original = jit.frozen_copy(frozen)
+    original = frozen_copy(frozen)
     optimize_script(frozen, observed, context, entry=True)
     finishing.drop_idle(context)
     rivals = copy.deepcopy(frozen), copy.deepcopy(original)  # timing must not advance their state
     _finish(jit.as_function(frozen), rivals, observed, runner, context)
     idle = context.measures and not any(each.variants for each in context.dispatchers)
     fast = original if idle and context.config.on_miss == "torch" else frozen
-    jit.restore_attributes(fast)
+    restore_attributes(fast)
     vars(fast).update({"forward": ScriptEntry(fast.forward), SESSION_ATTRIBUTE: context.session})
     return fast

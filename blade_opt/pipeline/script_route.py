@@ -16,6 +16,7 @@ from blade_opt.calls import Call, Kind
 from blade_opt.capture.export import CaptureError, Subject
 from blade_opt.capture.state import ModuleState
 from blade_opt.capture.torchscript import interpreter, jit
+from blade_opt.capture.torchscript.freezing import frozen_copy
 from blade_opt.capture.torchscript.interpreter import Interpreter, UntypedResultError, operands
 from blade_opt.capture.torchscript.runs import Run, RunFinder, computes, sizes_by_data
 from blade_opt.compare import Tolerance, compare
@@ -189,7 +190,7 @@ def try_scripting(
     if runner.state.written:  # the script would have a copy of the state
         return None
     try:
-        frozen = jit.frozen_copy(torch.jit.script(module))
+        frozen = frozen_copy(torch.jit.script(module))
         function = jit.as_function(frozen)
         same = all(_agrees(example.call, function, runner) for example in observed.examples)
     except Exception:  # the compiler raises all sorts; the report has export's cause instead

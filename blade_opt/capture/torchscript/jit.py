@@ -1,4 +1,4 @@
-"""Every use of TorchScript's private API: reading a graph as plain data, and editing it."""
+"""Reading a TorchScript graph as plain data, and editing it, through Torch's private API."""
 
 import copy
 import inspect
@@ -15,8 +15,7 @@ from blade_opt.plan import Origin
 
 REGION_OP = "blade_opt::region"
 _LOCATION = re.compile(r'File "([^"]+)", line (\d+)|^(\S+\.py)\((\d+)\): ', re.MULTILINE)
-_CALL_SITES = "_blade_call_sites"
-_UNFROZEN = "_blade_unfrozen"  # the copy that was frozen, which shares its weights
+CALL_SITES = "_blade_call_sites"
 _TORCH = "/torch/"  # in any installation, since a saved module names files where it was made
 _SCALAR_KINDS = {"IntType", "FloatType", "BoolType", "NumberType", "StringType", "NoneType"}
 
@@ -45,7 +44,7 @@ class Block:
 
 @dataclass(eq=False, repr=False)
 class Node:
-    index: int  # in the order of `_walk`, which is the same in every copy of the graph
+    index: int  # in the order of `walk`, which is the same in every copy of the graph
     kind: str
     schema: torch.FunctionSchema | None
     origin: Origin
@@ -76,103 +75,8 @@ def signature_of(module: ScriptModule) -> inspect.Signature:
     )
 
 
-def frozen_copy(module: ScriptModule) -> ScriptModule:
-    """Inlined, with weights as constants. Freezing shares weights, so it gets a copy."""
-    sites = vars(module).get(_CALL_SITES) or _call_sites(module)
-    unfrozen = vars(module).get(_UNFROZEN)
-    module = copy.deepcopy(getattr(module, "_actual_script_module", module)).eval()
-    for parameter in module.parameters():
-        parameter.requires_grad_(False)
-    methods = [name for name in module._c._method_names() if name != "forward"]
-    frozen = module
-    for _ in range(2):  # a write in a branch that the first pass removes keeps weights from it
-        frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(frozen._c, methods))
-        if not any(True for _ in frozen.children()):
-            break
-        _repair_call_stacks(frozen, module)
-    vars(frozen).update({_CALL_SITES: sites, _UNFROZEN: module if unfrozen is None else unfrozen})
-    for node in list(_walk(frozen.graph)):
-        if node.kind() == REGION_OP:  # from an earlier `optimize`
-            for output, declined in zip(node.outputs(), (False, None)):
-                constant = frozen.graph.insertConstant(declined)
-                constant.node().moveBefore(node)
-                output.replaceAllUsesWith(constant)
-            node.destroy()
-        elif node.kind() == "prim::Uninitialized":  # never read, but Python could not be given it
-            frozen.graph.setInsertPoint(node)
-            if (blank := _blank(frozen.graph, node.output().type())) is not None:
-                node.output().replaceAllUsesWith(blank)
-            frozen.graph.setInsertPoint(frozen.graph.return_node())
-    for clean_up in ("constant_propagation_immutable_types", "constant_pooling", "dce"):
-        getattr(torch._C, f"_jit_pass_{clean_up}")(frozen.graph)
-    for node in list(_walk(frozen.graph)):  # pooling leaves some behind, in the middle of a run
-        if node.kind() == "prim::Constant":
-            node.moveAfter(frozen.graph.param_node())
-    _format_messages_late(frozen.graph)
-    return frozen
-
-
-def _format_messages_late(graph: Any) -> None:
-    """`torch._assert` gets its message made beforehand, which would split the run around it."""
-    for node in reversed(list(_walk(graph))):
-        makes_text = node.kind() in ("aten::format", "aten::add") and node.outputsSize() == 1
-        if makes_text and node.output().type().kind() == "StringType":
-            users = [use.user for use in node.output().uses()]
-            beside = users[0].owningBlock().nodes() if len(users) == 1 else ()
-            if any(each.kind() == "prim::RaiseException" for each in beside):
-                node.moveBefore(users[0])
-
-
-def _repair_call_stacks(frozen: ScriptModule, unfrozen: ScriptModule) -> None:
-    """Freezing frees the methods of a submodule that it keeps, though inlined nodes still name
-    them, and an error in such a node would crash the process. The original's methods stay alive.
-    """
-    for name in frozen._c._method_names():
-        original = unfrozen._c._get_method(name).inlined_graph
-        sound = {(node.sourceRange(), node.getModuleHierarchy()): node for node in _walk(original)}
-        for node in _walk(frozen._c._get_method(name).graph):
-            if twin := sound.get((node.sourceRange(), node.getModuleHierarchy())):
-                node.copyMetadata(twin)
-
-
-def _blank(graph: Any, kind: Any) -> Any:
-    """Some value of this type, or None if the type is a class."""
-    constants = {"IntType": 0, "FloatType": 0.0, "BoolType": False, "StringType": ""}
-    constants.update(NumberType=0, OptionalType=None, TensorType=torch.empty(0))
-    if kind.kind() in constants:
-        return graph.insertConstant(constants[kind.kind()])
-    if kind.kind() not in ("ListType", "DictType", "TupleType"):
-        return None
-    parts = [_blank(graph, each) for each in kind.elements()] if kind.kind() == "TupleType" else []
-    maker = f"prim::{kind.kind().removesuffix('Type')}Construct"
-    return None if any(part is None for part in parts) else _add(graph, maker, parts, kind).output()
-
-
-def restore_attributes(frozen: ScriptModule) -> None:
-    """Makes what freezing removed reachable from Python again. The graph no longer reads it."""
-    unfrozen = vars(frozen)[_UNFROZEN]
-    for name, _ in torch._C._jit_debug_module_iterators(unfrozen._c)["named_attributes"]:  # type: ignore[attr-defined]
-        if not hasattr(frozen, name):
-            vars(frozen)[name] = getattr(unfrozen, name)
-
-
-def _call_sites(root: ScriptModule) -> dict[str, str]:
-    """The line that calls each submodule. Inlining keeps only the line inside Torch's layer."""
-    sites = {}
-    for path, module in root.named_modules():
-        graph = module._c._get_method("forward").graph if module._c._has_method("forward") else None
-        for node in graph.findAllNodes("prim::CallMethod") if graph else ():
-            names: list[str] = []
-            owner = node.inputsAt(0).node()
-            while owner.kind() == "prim::GetAttr":
-                names, owner = [owner.s("name"), *names], owner.input().node()
-            if names and (source := _source(node, users_only=True)):
-                sites[".".join(filter(None, [path, *names]))] = source
-    return sites
-
-
 def has_state(frozen: ScriptModule) -> bool:
-    return any(node.kind() == "prim::SetAttr" for node in _walk(frozen.graph))
+    return any(node.kind() == "prim::SetAttr" for node in walk(frozen.graph))
 
 
 def as_function(frozen: ScriptModule, graph: Any = None) -> Callable[..., Any]:
@@ -189,16 +93,16 @@ def as_function(frozen: ScriptModule, graph: Any = None) -> Callable[..., Any]:
     return run
 
 
-def _walk(block: Any) -> Iterator[Any]:
+def walk(block: Any) -> Iterator[Any]:
     for node in block.nodes():
         yield node
         for inner in node.blocks():
-            yield from _walk(inner)
+            yield from walk(inner)
 
 
 def read_graph(frozen: ScriptModule, prefix: str) -> Block:
     """The graph as plain data. `prefix` is the module's own path."""
-    sites = vars(frozen)[_CALL_SITES]
+    sites = vars(frozen)[CALL_SITES]
     values: dict[int, Value] = {}
     numbers = iter(range(1 << 62))
 
@@ -244,7 +148,7 @@ def _passes(kind: Any, nested: bool = False) -> bool:
     return name in containers and all(_passes(each, inside) for each in kind.containedTypes())
 
 
-def _source(node: Any, users_only: bool) -> str:
+def source_line(node: Any, users_only: bool) -> str:
     places = [(a or c, b or d) for a, b, c, d in _LOCATION.findall(node.sourceRange())]
     lines = (f"{Path(file).name}:{n}" for file, n in places if not (users_only and _TORCH in file))
     return next(lines, "")
@@ -257,7 +161,7 @@ def _origin(node: Any, prefix: str, sites: dict[str, str]) -> Origin:
         names = re.findall(r"([^.()]+)\([^()]*\)", node.getModuleHierarchy())
         names = [name for name in names if name not in ("SELF", "TOP", "UNKNOWN_INSTANCE")]
     callers = (sites.get(".".join(names[:depth])) for depth in range(len(names), 0, -1))
-    source = _source(node, True) or next(filter(None, callers), "") or _source(node, False)
+    source = source_line(node, True) or next(filter(None, callers), "") or source_line(node, False)
     path = ".".join(filter(None, [prefix, *names]))
     return Origin(source, (path,) if path else ())
 
@@ -279,7 +183,7 @@ def insert_regions(graph: Any, model: Block, cuts: Sequence[Cut], gate: str | No
     analysis still sees every write, and the graph runs wherever the region is unknown.
     With `gate`, regions run only if that key accepts the module's own inputs.
     """
-    nodes = list(_walk(graph))
+    nodes = list(walk(graph))
     native = dict(zip(model.inputs, graph.inputs()))
     for outer in model.nodes:
         for node in outer.walk():
@@ -296,13 +200,13 @@ def insert_regions(graph: Any, model: Block, cuts: Sequence[Cut], gate: str | No
         answered, answer = _call_region(graph, cut.key, [native[v] for v in cut.inputs], admitted)
         made = [native[each] for each in cut.outputs]
         types = [each.type() for each in made]
-        choice = _add(graph, "prim::If", [answered], *types)
+        choice = add_node(graph, "prim::If", [answered], *types)
         fast, original = choice.addBlock(), choice.addBlock()
         for member in members:
             member.moveBefore(original.returnNode())
         graph.setInsertPoint(fast)
-        typed = _add(graph, "prim::unchecked_cast", [answer], torch.TupleType(types)).output()
-        unpacked = _add(graph, "prim::TupleUnpack", [typed], *types)
+        typed = add_node(graph, "prim::unchecked_cast", [answer], torch.TupleType(types)).output()
+        unpacked = add_node(graph, "prim::TupleUnpack", [typed], *types)
         for each, old, new, merged in zip(cut.outputs, made, unpacked.outputs(), choice.outputs()):
             old.replaceAllUsesAfterNodeWith(choice, merged)
             fast.registerOutput(new)
@@ -312,7 +216,7 @@ def insert_regions(graph: Any, model: Block, cuts: Sequence[Cut], gate: str | No
     graph.lint()
 
 
-def _add(graph: Any, kind: str, inputs: list[Any], *types: Any) -> Any:
+def add_node(graph: Any, kind: str, inputs: list[Any], *types: Any) -> Any:
     node = graph.insertNode(graph.create(kind, inputs, len(types)))
     for output, wanted in zip(node.outputs(), types):
         output.setType(wanted)
@@ -320,8 +224,8 @@ def _add(graph: Any, kind: str, inputs: list[Any], *types: Any) -> Any:
 
 
 def _call_region(graph: Any, key: str, inputs: list[Any], admitted: Any) -> Any:
-    packed = _add(
+    packed = add_node(
         graph, "prim::TupleConstruct", inputs, torch.TupleType([v.type() for v in inputs])
     )
     given = [graph.insertConstant(key), packed.output(), admitted]
-    return _add(graph, REGION_OP, given, torch.BoolType.get(), torch.AnyType.get()).outputs()
+    return add_node(graph, REGION_OP, given, torch.BoolType.get(), torch.AnyType.get()).outputs()

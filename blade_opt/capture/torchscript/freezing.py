@@ -19,7 +19,7 @@ def frozen_copy(module: ScriptModule) -> ScriptModule:
     for parameter in module.parameters():
         parameter.requires_grad_(False)
     methods = [name for name in module._c._method_names() if name != "forward"]
-    frozen = module
+    frozen: Any = module
     for _ in range(2):  # a write in a branch that the first pass removes keeps weights from it
         frozen = torch.jit._recursive.wrap_cpp_module(torch._C._freeze_module(frozen._c, methods))
         if not any(True for _ in frozen.children()):

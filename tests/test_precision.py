@@ -57,6 +57,15 @@ def test_a_product_that_loses_accuracy_stays_in_fp32(device, randn):
     assert [each["module"] for each in report(fast)["kept_precise"]] == ["a"]
 
 
+def test_less_is_lowered_if_the_engine_misses_the_tolerance(monkeypatch):
+    monkeypatch.setattr("blade_opt.pipeline.forms._SHARES", (1000, 0.8, 0))  # the first overshoots
+    module, x = Net(lambda m, x: m.b(x) + m.a(x) / 1000, width=64), torch.randn(32, 64)
+    fast = optimize(module, x, precision="int8", tolerance=1e-3)
+    check(fast, module, x, tolerance=1e-3)
+    assert [each["module"] for each in report(fast)["kept_precise"]] == ["b"]
+    assert any("was dropped" in note for note in report(fast)["notes"])
+
+
 def test_int8_within_the_tolerance_given():
     module, samples = mlp(), [torch.randn(n, 64) for n in (64, 200)]
     fast = optimize(module, samples, precision="int8")

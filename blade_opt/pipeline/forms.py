@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import torch
+from torch import fx
 
 from blade_opt.backends.base import Backend
 from blade_opt.ir.nodes import calls_in
@@ -13,6 +14,9 @@ from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.pass_log import AfterPass
 from blade_opt.pipeline.precision import lower_precision
 
+# Of the tolerance, at each attempt. The rest is for the engine's own rounding and unseen inputs.
+_SHARES = (0.8, 0.5, 0.0)
+
 
 class Forms:
     """Each form is made once, so backends that take the same one share its weights."""
@@ -20,7 +24,9 @@ class Forms:
     def __init__(self, part: Part, context: Context) -> None:
         self._context = context
         self._lowered = {"model": part}
-        self._fused: dict[int, Part] = {}
+        self._fused: dict[fx.Graph, Part] = {}
+        self._shares = list(_SHARES)
+        self._listed = 0  # the ops kept precise before the last lowering
         for node in calls_in(part.graph):
             node.meta["kept"] = context.exclusion(node) is not None
 
@@ -49,20 +55,34 @@ class Forms:
                 forms[f"{backend.name} winograd"] = replace(plain, graph=graph)
         return forms
 
+    def with_less_lowered(self, backend: Backend, failed: Part) -> Part | None:
+        """In place of a form that was within the tolerance in Torch, but not as engines."""
+        plan, wanted = self._context.session.plan, self._context.config.precision
+        lowered = self._lowered.get(wanted)
+        if wanted == "model" or lowered is None or len(self._shares) == 1:
+            return None
+        if failed is not self._fusing(backend, lowered):
+            return None
+        del self._shares[0], self._lowered[wanted], plan.kept_precise[self._listed :]
+        return self._fusing(backend, self._lower(wanted))
+
     def _lower(self, precision: str) -> Part:
         if precision not in self._lowered:
             source = self._lower("fp16" if precision == "fp8" else "model")
             after = self._follow(source)
-            self._lowered[precision] = lower_precision(source, precision, self._context)
+            self._listed = len(self._context.session.plan.kept_precise)
+            self._lowered[precision] = lower_precision(
+                source, precision, self._shares[0], self._context
+            )
             after(f"lower_to_{precision}", self._lowered[precision].graph)
         return self._lowered[precision]
 
     def _fusing(self, backend: Backend, part: Part) -> Part:
         if not backend.wants_fusion:
             return part
-        if id(part) not in self._fused:
-            self._fused[id(part)] = replace(part, graph=fuse(part.graph, self._follow(part)))
-        return self._fused[id(part)]
+        if part.graph not in self._fused:
+            self._fused[part.graph] = replace(part, graph=fuse(part.graph, self._follow(part)))
+        return self._fused[part.graph]
 
     def _follow(self, part: Part) -> AfterPass:
         return self._context.passes.follow(self._context.name("form"), part.graph)

@@ -83,9 +83,18 @@ def _candidates(
         # A search takes many builds, and gains little once a backend has taken everything.
         search = all(layout.fallbacks for layout in layouts)
         for label, form in forms.for_backend(backend).items():
-            layout = lay_out(form, backend, label, context, search)
-            layouts.append(_checked(layout, form, part, context))
+            attempt: Part | None = form
+            while attempt is not None:
+                layout = _checked(
+                    lay_out(attempt, backend, label, context, search), attempt, part, context
+                )
+                attempt = forms.with_less_lowered(backend, attempt) if _disagrees(layout) else None
+            layouts.append(layout)
     return layouts
+
+
+def _disagrees(layout: Layout) -> bool:
+    return not layout.engines and any(each.reason is Reason.DISAGREES for each in layout.fallbacks)
 
 
 def _is_worth_trying(

@@ -17,18 +17,17 @@ from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
 from blade_opt.plan import Fallback, Reason
 
-_SHARE = 0.8  # of the tolerance; the rest is for the engine's own rounding and for unseen inputs
 _MAX_RANKED = 256
 
 Lower = Callable[[Sequence[fx.Node]], fx.Graph]
 
 
-def lower_precision(part: Part, precision: str, context: Context) -> Part:
-    """The part itself if nothing can be lowered."""
+def lower_precision(part: Part, precision: str, share: float, context: Context) -> Part:
+    """Within this share of the tolerance. The part itself if nothing can be lowered."""
     context.steps.show(f"Lowering to {precision}")
     given = context.config.tolerance
     search = _Search(
-        part, (given if isinstance(given, float) else tolerance_at(precision)) * _SHARE, context
+        part, (given if isinstance(given, float) else tolerance_at(precision)) * share, context
     )
     graph = (
         _halved(part, precision, search)

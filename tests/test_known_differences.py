@@ -43,11 +43,19 @@ def test_nan_and_infinity(name, device, randn):
 
 
 def test_attention_on_a_nan():
-    module = Net(lambda m, q, x: F.scaled_dot_product_attention(q, x, x))
-    q, x = torch.randn(2, 1, 2, 4, 8)
-    fast = optimize(module, (q, x))
-    check(fast, module, x, q)
-    check(fast, module, q.index_fill(2, torch.tensor(1), NAN), x, engines=False)
+    module = Net(lambda m, q, x, mask: F.scaled_dot_product_attention(q, x, x, mask).amax(2))
+    (q, x), mask, second = torch.randn(2, 1, 2, 4, 8), torch.zeros(4, 4), torch.tensor(1)
+    fast = optimize(module, (q, x, mask))
+    check(fast, module, x, q, mask.index_fill(1, second, -INF))
+    check(fast, module, q.index_fill(2, second, NAN), x, mask, engines=False)
+    check(fast, module, q, x, mask.index_fill(0, second, INF), engines=False)
+
+
+def test_a_recurrent_layer_on_a_nan():
+    module, x = torch.nn.LSTM(8, 4).eval(), torch.randn(3, 2, 8)
+    fast = optimize(module, x)
+    check(fast, module, x)
+    check(fast, module, x.index_fill(0, torch.tensor(1), NAN), engines=False)
 
 
 def test_the_nearest_pixel_is_found_after_reflecting():

@@ -8,7 +8,7 @@ from tests.support import Net, check, left_in_torch, optimize
 IN_ENGINES = {
     "nearest": lambda x: F.interpolate(x, (14, 22)),
     "nearest_exact": lambda x: F.interpolate(x, (13, 22), mode="nearest-exact"),
-    "nearest_by_factor": lambda x: F.interpolate(x, scale_factor=(0.7, 3.0)),
+    "nearest_by_factor": lambda x: F.interpolate(x, scale_factor=(0.5, 3.0)),
     "nearest_doubled": lambda x: F.interpolate(x, scale_factor=2),
     "nearest_to_a_varying_size": lambda x: F.interpolate(x[..., :14, :22], x.shape[2:]),
     "nearest_in_one_dimension": lambda x: F.interpolate(x[:, 0], 22),
@@ -16,6 +16,8 @@ IN_ENGINES = {
     "global_mean": lambda x: F.adaptive_avg_pool2d(x, 1),
 }
 IN_TORCH = {
+    "upsample_nearest2d": lambda x: F.interpolate(x, scale_factor=2.1),
+    "upsample_bilinear2d": lambda x: F.interpolate(x, scale_factor=2.1, mode="bilinear"),
     "adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x, (3, None)),
     "adaptive_max_pool2d": lambda x: F.adaptive_max_pool2d(x, (3, 2)),
 }

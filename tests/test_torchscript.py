@@ -262,3 +262,14 @@ def test_a_trace_of_unnamed_arguments_with_a_python_op(tmp_path):
     check(fast, module, *given[::-1])
     with pytest.raises(blade_opt.BladeError, match="Python function call 'Doubling'"):
         blade_opt.save(fast, tmp_path / "model.blade")
+
+
+def test_a_script_that_reads_a_tensor_as_a_list():
+    class Listing(nn.Module):
+        def forward(self, x):
+            first: list[float] = x[0].tolist()
+            return x.relu() * first[0]
+
+    module = torch.jit.script(Listing().eval())
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(6, 8)])
+    assert_close(fast(x := torch.randn(4, 8)), module(x))

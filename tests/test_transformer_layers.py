@@ -31,6 +31,21 @@ def test_padding_gives_zeros_though_no_sample_had_any(inside):
     check(fast, module, *padded(3))
     x, _, padding = padded(4, 2)
     check(fast, module, x, None, padding.flip(1))  # Torch computes padding that starts a row
+    check(fast, module, x.masked_fill(padding[..., None], torch.nan), None, padding, engines=None)
+
+
+def test_unchecked_padding_is_only_counted():
+    module = encoder()
+    module.mask_check = False
+    x, _, padding = padded(5, 2)
+    check(optimize(module, padded(5, 5)), module, x, None, padding.flip(1))
+
+
+@pytest.mark.parametrize("heads", [1, 2])
+def test_a_mask_of_floats_is_added_only_off_the_fast_path(heads):
+    module = nn.TransformerEncoderLayer(8, heads, 16, batch_first=True).eval()
+    fast = optimize(module, (torch.randn(2, 4, 8), torch.zeros(4, 4)))
+    check(fast, module, torch.randn(2, 4, 8), torch.ones(4, 4).triu(1))
 
 
 def test_a_mask_is_not_read_to_see_if_it_is_causal():

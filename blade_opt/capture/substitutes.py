@@ -23,6 +23,7 @@ from torch.overrides import TorchFunctionMode
 from blade_opt.capture.transformer_layers import (
     encoder_layer,
     multi_head_attention,
+    reading_masks_as_bools,
     trusting_the_hint,
     zeroing_padding,
 )
@@ -145,6 +146,7 @@ def _namespaces(module: nn.Module) -> list[dict[str, Any]]:
 def _wrapped() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     """Other threads meet these wrappers too, so each acts on fake tensors only."""
     yield nn.TransformerEncoder, "forward", zeroing_padding
+    yield nn.TransformerEncoderLayer, "forward", reading_masks_as_bools
     yield nn.modules.transformer, "_detect_is_causal_mask", trusting_the_hint
     for owner in filter(None, map(sys.modules.get, ("torchvision.ops", "torchvision.ops.boxes"))):
         yield owner, "batched_nms", _traceable_nms

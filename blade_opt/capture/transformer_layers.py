@@ -26,20 +26,59 @@ def zeroing_padding(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         if mask is not None or src_key_padding_mask is None or not _would_skip(self, src):
             return forward(self, src, mask, src_key_padding_mask, is_causal)
-        for layer in self.layers:
-            src = layer(src, src_key_padding_mask=src_key_padding_mask)
         padding = src_key_padding_mask.bool()
-        gaps = ((padding.cumsum(1) > 0) & ~padding).any()
-        src = src.masked_fill((padding & ~gaps)[..., None], 0)
+        at_ends = torch.arange(src.shape[1], device=src.device) >= (~padding).sum(1, keepdim=True)
+        if getattr(self, "mask_check", True):
+            skipped = padding & (padding == at_ends).all()
+        else:  # Torch then only counts each row's padding
+            padding = skipped = at_ends
+        src = src.masked_fill(skipped[..., None], 0)
+        for layer in self.layers:
+            src = layer(src, src_key_padding_mask=padding)
+        src = src.masked_fill(skipped[..., None], 0)
         return src if self.norm is None else self.norm(src)
 
     return traced
 
 
 def _would_skip(encoder: nn.TransformerEncoder, source: Tensor) -> bool:
-    allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
     suits = getattr(encoder, "use_nested_tensor", False) and not encoder.layers[0].training
-    return isinstance(source, FakeTensor) and source.dim() == 3 and allowed and suits
+    return suits and _allows_fast_path(source)
+
+
+def _allows_fast_path(source: Tensor) -> bool:
+    allowed = torch.backends.mha.get_fastpath_enabled() and not torch.is_autocast_enabled()
+    return isinstance(source, FakeTensor) and source.dim() == 3 and allowed
+
+
+def reading_masks_as_bools(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """On its fast path, `nn.TransformerEncoderLayer` masks wherever a mask is not zero.
+
+    Under tracing it would add a mask of floats instead.
+    """
+
+    @functools.wraps(forward)
+    def traced(
+        self: nn.TransformerEncoderLayer,
+        src: Tensor,
+        src_mask: Tensor | None = None,
+        src_key_padding_mask: Tensor | None = None,
+        is_causal: bool = False,
+    ) -> Tensor:
+        masks = [src_mask, src_key_padding_mask]
+        if _allows_fast_path(src) and _has_fast_path(self):
+            masks = [None if each is None else each.bool() for each in masks]
+        return forward(self, src, *masks, is_causal)
+
+    return traced
+
+
+def _has_fast_path(layer: nn.TransformerEncoderLayer) -> bool:
+    attention = layer.self_attn
+    packed = getattr(attention, "in_proj_bias", None) is not None and attention._qkv_same_embed_dim
+    even = packed and attention.batch_first and attention.num_heads % 2 == 0
+    usual = even and layer.activation_relu_or_gelu and layer.norm1.eps == layer.norm2.eps
+    return bool(usual) and not layer.training
 
 
 def trusting_the_hint(detect: Callable[..., bool]) -> Callable[..., bool]:

@@ -4,7 +4,12 @@ Only tracing shows all that a user's `forward` depends on. So this serves models
 library layers alone, and a hit is still checked on the samples.
 """
 
+import inspect
+import os
+import sys
+import sysconfig
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,24 +31,39 @@ from blade_opt.saving.tensors import content_digest
 from blade_opt.structure import split
 
 Calls = list[tuple[Any, ...]]
-_LIBRARIES = ("transformers.", "torch.")
+_LIBRARIES = ("transformers", "torch", "kernels")  # transformers takes decorators from the last
 _OF_EVERY_MODULE = vars(nn.Module()).keys()
 
 
 def describe_model(model: nn.Module) -> Any:
     """All that a trace of the model depends on, or None if it may run the user's code."""
+    if not all(map(_is_library_code, {type(module) for module in model.modules()})):
+        return None
     layers = []
     for path, module in model.named_modules():
         kind, own = type(module), vars(module)
-        homes = (kind.__module__, kind.forward.__module__)
-        if not all(home.startswith(_LIBRARIES) for home in homes):
-            return None
         if "forward" in own or any(own_hooks(module)):
             return None
         held = {name: own[name] for name in own.keys() - _OF_EVERY_MODULE}
         held |= {**module._parameters, **module._buffers}
         layers.append([path, repr(kind), {name: _describe(held[name]) for name in sorted(held)}])
     return [layers, version_of("transformers")]
+
+
+def _is_library_code(kind: type) -> bool:
+    """Whether nobody has patched a method of the class, or a function of its file."""
+    if kind.__module__.partition(".")[0] not in _LIBRARIES:
+        return False
+    packages = filter(None, map(sys.modules.get, _LIBRARIES))
+    homes = tuple(f"{folder}{os.sep}" for each in packages for folder in each.__path__)
+    spaces = (*map(vars, kind.__mro__), vars(sys.modules[kind.__module__]))
+    functions = (getattr(each, "__func__", each) for space in spaces for each in space.values())
+    files = {inspect.getfile(each) for each in functions if inspect.isfunction(each)}
+    return all(file.startswith(homes) or _is_python_itself(file) for file in files)
+
+
+def _is_python_itself(file: str) -> bool:
+    return file.startswith("<frozen") or str(Path(file).parent) == sysconfig.get_path("stdlib")
 
 
 def _describe(value: Any) -> str:

@@ -13,6 +13,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from torch._functorch import config as functorch_config
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -188,7 +189,9 @@ class Replay(TorchDispatchMode):
         self._outcomes, self._scale = watch.outcomes, scale
         self._turns: Counter[Any] = Counter()
         self._trail = Trail()
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
+        # TorchScript's `tolist` reads memory directly, which must raise instead of crashing.
+        with functorch_config.patch(fake_tensor_allow_unsafe_data_ptr_access=False):
+            self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=ShapeEnv())
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

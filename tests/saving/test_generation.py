@@ -56,7 +56,7 @@ def test_a_cached_generator_is_not_traced_again(device, monkeypatch):
     assert is_traced()
 
 
-def test_the_key_of_a_model_covers_what_a_trace_would_see():
+def test_the_key_of_a_model_covers_what_a_trace_would_see(monkeypatch):
     def described(edit=lambda model: None):
         model = untrained("t5")
         edit(model)
@@ -66,6 +66,7 @@ def test_the_key_of_a_model_covers_what_a_trace_would_see():
         pass
 
     assert described() == described() is not None
+    assert all(recalling.describe_model(untrained(family)) for family in ("flan", "bart"))
     for edit in (
         lambda model: model.shared.weight.data[0].add_(1e-6),
         lambda model: setattr(model.config, "scale_decoder_outputs", False),
@@ -78,3 +79,6 @@ def test_the_key_of_a_model_covers_what_a_trace_would_see():
         lambda model: model.lm_head.register_forward_hook(lambda *_: None),
     ):
         assert described(edit) is None
+    attention = type(untrained("t5").encoder.block[0].layer[0].SelfAttention)
+    monkeypatch.setattr(attention, "compute_bias", lambda *_: None)
+    assert described() is None

@@ -12,14 +12,19 @@ import torch
 from torch import fx
 
 from blade_opt.backends.onnx.dialect import Dialect
-from blade_opt.backends.onnx.resizing import NEAREST, nearest_by_index, refuse_varying_windows
+from blade_opt.backends.onnx.resizing import (
+    NEAREST,
+    nearest_by_index,
+    refuse_rounded_scales,
+    refuse_varying_windows,
+)
 from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, tensors_in, value
 
 Rewrite = Callable[[Any, dict[str, Any]], Any]
 _UNFAITHFUL = families(
     "topk sort argsort msort scatter_reduce aminmax adaptive_max_pool1d adaptive_max_pool2d "
     "adaptive_max_pool3d fractional_max_pool2d fractional_max_pool3d floor_divide remainder atan2 "
-    "angle heaviside var_mean std_mean cosine_similarity logcumsumexp trace diag norm fmax fmin "
+    "arctan2 angle heaviside var_mean std_mean cosine_similarity logcumsumexp trace diag norm fmax fmin "
     "margin_ranking_loss multi_margin_loss multilabel_margin_loss binary_cross_entropy"
 )
 _TAKE_AN_INDEX = families("gather index_select scatter scatter_add scatter_reduce index_copy")
@@ -212,6 +217,7 @@ _COMMON_REFUSALS = (
     _refuse_racy_scatter,
     _refuse_training,
     _refuse_reflected_nearest,
+    refuse_rounded_scales,
     refuse_varying_windows,
 )
 # Nested graphs can crash ONNX Runtime as it loads them, and the transforms differ between opsets.

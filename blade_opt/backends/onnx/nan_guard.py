@@ -12,6 +12,7 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import (
+    arguments,
     aten,
     calls_in,
     copy_graph,
@@ -71,14 +72,21 @@ def _sources(node: fx.Node) -> list[Any]:
     return list(filter(_holds_floats, node.args[:3] if attends else node.all_input_nodes))  # type: ignore[arg-type]
 
 
+def _added_mask(node: fx.Node) -> fx.Node | None:
+    """Attention's mask of floats, which may hold minus infinity but nothing else that is rare."""
+    attends = packet(node) is aten.scaled_dot_product_attention
+    mask = arguments(node)["attn_mask"] if attends else None
+    return mask if mask and _holds_floats(mask) else None
+
+
 def _needs_guard(node: fx.Node) -> bool:
-    if not is_computing(node) or node.target in RECURRENT:
+    if not is_computing(node):
         return False
     return packet(node) not in _FAITHFUL or bool(node.kwargs.get("rounding_mode"))
 
 
 def _keeps_finite(node: fx.Node) -> bool:
-    if node.target is operator.getitem or may_alias(node):
+    if node.target in (operator.getitem, *RECURRENT) or may_alias(node):
         return True
     if _writes_infinity(node):
         return False
@@ -100,13 +108,17 @@ def with_nan_guard(graph: fx.Graph) -> fx.Graph | None:
         ):
             upstream.update(_sources(node))
     watched = [n for n in graph.nodes if n in upstream and _may_start_one(n, n in masked)]
-    if not watched and not scores:
+    masks = dict.fromkeys(filter(None, map(_added_mask, calls_in(graph))))
+    if not (watched or scores or masks):
         return None
     output = graph.output_node()
     with graph.inserting_before(output):
         for node in dict.fromkeys(scores):
             spoiled = emit(graph, node, aten.isnan.default, node)
             watched.append(emit(graph, node, aten.where.ScalarOther, spoiled, node, 0.0))
+        for node in masks:
+            lowering = emit(graph, node, aten.lt.Scalar, node, 0)
+            watched.append(emit(graph, node, aten.where.ScalarSelf, lowering, 0.0, node))
         sums = [emit(graph, node, aten.sum.default, node, dtype=torch.float32) for node in watched]
         total = sums[0]
         for each in sums[1:]:

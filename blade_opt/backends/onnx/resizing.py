@@ -6,11 +6,15 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from blade_opt.ir.nodes import families, packet, value
+from blade_opt.ir.nodes import arguments, families, packet, value
 
 NEAREST = families(
     "upsample_nearest1d upsample_nearest2d upsample_nearest3d "
     "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d"
+)
+_SMOOTH = families(
+    "upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d "
+    "_upsample_bilinear2d_aa _upsample_bicubic2d_aa"
 )
 _ADAPTIVE = families(
     "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d "
@@ -22,11 +26,9 @@ _EXACT_FACTORS = (1, 2, 4, 8, 16, 32)
 def nearest_by_index(op: Any, given: dict[str, Any]) -> Any:
     """Torch multiplies by a rounded ratio where ONNX divides, and so picks other pixels."""
     image, centred = next(iter(given.values())), "exact" in op.name()
-    sides, scales = image.shape[2:], given.get("scale_factors")
-    if "scale_factors" not in given:
-        scales = [given[key] for key in given if key.startswith("scales")]
-    scales = scales or [None] * len(sides)
-    sizes = given["output_size"] or [torch.sym_int(n * scale) for n, scale in zip(sides, scales)]
+    sides = image.shape[2:]
+    scales = _scales(given) or [None] * len(sides)
+    sizes = given["output_size"] or list(map(_scaled, sides, scales))
     if all(map(_is_exact, sides, sizes, scales)):
         return NotImplemented
     options: dict[str, Any] = {"dtype": torch.float32, "device": image.device}
@@ -38,10 +40,35 @@ def nearest_by_index(op: Any, given: dict[str, Any]) -> Any:
     return image
 
 
+def _scales(given: dict[str, Any]) -> list[Any]:
+    return given.get("scale_factors") or [given[key] for key in given if key.startswith("scales")]
+
+
+def _scaled(side: Any, scale: float) -> Any:
+    """In whole numbers where the side varies, since an engine's floats would round otherwise."""
+    above, below = float(scale).as_integer_ratio()
+    return int(side * scale) if isinstance(side, int) else side * above // below
+
+
 def _is_exact(side: Any, size: Any, scale: float | None) -> bool:
     if scale:
         return scale in _EXACT_FACTORS
     return any(statically_known_true(size == factor * side) for factor in _EXACT_FACTORS)
+
+
+def refuse_rounded_scales(node: fx.Node) -> str | None:
+    """At fixed sizes the samples show any difference. Over a range it comes at a few sizes only."""
+    if packet(node) not in NEAREST | _SMOOTH:
+        return None
+    image = value(node.args[0])
+    if all(isinstance(size, int) for size in (*image.shape[2:], *value(node).shape[2:])):
+        return None
+    scales = filter(None, _scales(arguments(node)))
+    exact = all(
+        isinstance(s, int | float) and (s % 1 == 0 or 1 / s in _EXACT_FACTORS) for s in scales
+    )
+    in_float32 = packet(node) in _SMOOTH or image.dtype != torch.float64
+    return None if exact and in_float32 else "it would round its scale differently at some sizes"
 
 
 def refuse_varying_windows(node: fx.Node) -> str | None:

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 # TorchScript passes these as their index in the C++ enums.
 DTYPES = [
@@ -47,6 +48,8 @@ def _format(text: str, *given: Any) -> str:
 
 
 def _tensor(data: Any, dtype: int | None, device: Any, requires_grad: bool) -> torch.Tensor:
+    if not all(type(each) in (bool, int, float) for each in tree_leaves(data)):  # would fix a size
+        raise NotImplementedError("aten::tensor of a size is for the TorchScript interpreter")
     kind = None if dtype is None else DTYPES[dtype]
     return torch.tensor(data, dtype=kind, device=device, requires_grad=requires_grad)
 

@@ -51,7 +51,11 @@ def unflatten_linears(graph: fx.Graph) -> None:
         if not (is_call(flat, aten.reshape) and is_call(user, aten.reshape)):
             continue
         given, made = sizes_of(value(flat.args[0])), sizes_of(value(user))
-        if given and given[-1] == sizes_of(value(flat))[-1] and given[:-1] == made[:-1]:
+        if (
+            len(given) == len(made) > 0
+            and given[-1] == sizes_of(value(flat))[-1]
+            and given[:-1] == made[:-1]
+        ):
             with graph.inserting_before(user):
                 whole = emit(graph, node, aten.linear.default, flat.args[0], *node.args[1:])
             replace(user, stands_for(whole, node))

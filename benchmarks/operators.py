@@ -103,17 +103,12 @@ def variations(op, sample, other):
             yield str(rare), (with_one(first, 1, rare), *own[1:])
 
 
-def answer(function, tensors, seed=0):
-    torch.manual_seed(seed)
+def answer(function, tensors):
+    torch.manual_seed(0)
     try:
         return function(*(tensor.clone() for tensor in tensors))
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError) as error:
         return type(error)
-
-
-def is_random(function, tensors):
-    """Which element gets which draw depends on strides, so one seed need not give one answer."""
-    return bool(compare(answer(function, tensors), answer(function, tensors, seed=1)).problem)
 
 
 def try_sample(op, sample, other, device, outcome, label):
@@ -129,8 +124,7 @@ def try_sample(op, sample, other, device, outcome, label):
         expected = answer(module, tensors)
         if compare(answer(module, tensors), expected, UNSEEN_TOLERANCE).problem:
             continue  # Torch itself gives no one answer
-        problem = compare(answer(fast, tensors), expected, UNSEEN_TOLERANCE).problem
-        if problem and not (is_random(module, tensors) and is_random(fast, tensors)):
+        if problem := compare(answer(fast, tensors), expected, UNSEEN_TOLERANCE).problem:
             outcome.faults.append(f"{label}, {what}: {problem}")
     report = blade_opt.report(fast).to_dict()
     if any(cluster["calls"] for cluster in report["clusters"]) and not report["fallbacks"]:

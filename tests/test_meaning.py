@@ -137,3 +137,14 @@ def test_a_result_inside_another_module():
     inner, x = nn.Linear(8, 8).eval(), torch.randn(2, 8)
     outer = nn.Sequential(optimize(inner, x), nn.Tanh()).eval()
     check(optimize(outer, x), nn.Sequential(inner, nn.Tanh()), x)
+
+
+def test_a_forward_that_seeds_the_generator_stays_in_python():
+    def body(m, x):
+        with torch.random.fork_rng([]):
+            torch.manual_seed(42)
+            return m.a(x) + torch.rand(8) * x.relu()
+
+    module = Net(body)
+    fast = optimize(module, -torch.rand(2, 8))  # on which the draws do not show
+    check(fast, module, torch.rand(2, 8))

@@ -24,7 +24,7 @@ from blade_opt.capture.state import PythonState, host_random_state
 from blade_opt.capture.substitutes import substitutes
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
-from blade_opt.ir.nodes import placeholders, value
+from blade_opt.ir.nodes import is_random, placeholders, value
 from blade_opt.kernels.recurrent import RECURRENT
 from blade_opt.plan import Origin
 from blade_opt.runtime.lazy_state import Attribute
@@ -108,7 +108,7 @@ def _trace(subject: Subject, call: Call, found: dict[str, Any]) -> list[Any]:
     try:
         with _stamping_origins(subject), substitutes(subject.module) as watcher:
             result = call.apply(subject.module.forward, named)
-        found["reads_strides"] = watcher.reads_strides
+        found.update(reads_strides=watcher.reads_strides, reseeds=watcher.reseeds)
         if state.moved(apart_from=subject.caches):
             raise CaptureError("it changes Python state, which a graph would freeze")
     finally:
@@ -173,7 +173,7 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
             leaves.append(torch.empty_like(leaf))
             marks.append(dict.fromkeys(dims, torch.export.Dim.AUTO))
     found: dict[str, Any] = {}
-    flat = _Flat(subject, call, found)
+    flat, seed = _Flat(subject, call, found), torch.initial_seed()
     try:
         with redirect_stderr(io.StringIO()):  # on failure, export prints the graph so far
             program = torch.export.export(flat, (leaves,), dynamic_shapes=(marks,), strict=False)
@@ -182,6 +182,8 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
     except Exception as error:  # tracing runs the user's code, which may raise anything
         raise CaptureError(summarize(error), _where(error, subject)) from error
     graph, uses_autocast = _region_graph(program, flat, state)
+    if torch.initial_seed() != seed or (found["reseeds"] and any(map(is_random, graph.nodes))):
+        raise CaptureError("it seeds Torch's generator, which a graph would leave out")
     for node, leaf, name in zip(placeholders(graph), leaves, call.names):
         node.meta.setdefault("val", leaf)
         node.meta["label"] = name

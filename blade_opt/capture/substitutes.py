@@ -86,10 +86,12 @@ _READ_STRIDES = (Tensor.is_contiguous, Tensor.stride, Tensor.storage_offset, Ten
 class _Substituting(TorchFunctionMode):
     def __init__(self) -> None:
         self.counts: set[sympy.Symbol] = set()  # the sizes so far that depend on data
-        self.reads_strides = False
+        self.reads_strides = self.reseeds = False
+        self._seed = torch.initial_seed()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.reads_strides |= func in _READ_STRIDES
+        self.reseeds |= torch.initial_seed() != self._seed
         substitute = None if kwargs else _SUBSTITUTES.get(getattr(func, "overloadpacket", func))
         result = substitute(*args) if substitute else NotImplemented
         result = func(*args, **(kwargs or {})) if result is NotImplemented else result

@@ -186,8 +186,8 @@ def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
             return None
         if isinstance(divisor, fx.Node) or not divisor:
             return "an integer division by zero must raise"
-    inexact = (aten.prod, aten.pow, aten.square, aten.mm, aten.bmm, aten.matmul)
-    return "large integers would pass through floats" if packet(node) in inexact else None
+    inexact = families("prod pow square mm bmm matmul linspace logspace")
+    return "its integers would pass through floats" if packet(node) in inexact else None
 
 
 def _refuse_racy_scatter(node: fx.Node) -> str | None:

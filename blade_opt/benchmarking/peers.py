@@ -3,6 +3,7 @@
 Each takes its own copy of the module and the calls that it will be timed on.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -78,6 +79,7 @@ def torchscript(module: nn.Module, calls: Sequence[Sample]) -> Function:
     try:
         return torch.jit.freeze(torch.jit.script(module))
     except Exception:  # most models do not script, and their users trace them
+        logging.getLogger(__name__).debug("The module is traced instead.", exc_info=True)
         given = {"example_kwarg_inputs": calls[0].kwargs} if calls[0].kwargs else {}
         traced = torch.jit.trace(
             module, calls[0].args or None, strict=False, check_trace=False, **given

@@ -36,17 +36,14 @@ _MANY = 4099  # stands for a count that depends on data; large, and divisible by
 
 def _layers(kind: str) -> Callable[..., Any]:
     def layers(source: Tensor, *rest: Any) -> Any:
-        packed = not isinstance(rest[2], bool)
-        counts, (state, weights, has_biases, depth, dropout, training, *ways) = (
-            rest[:packed],
-            rest[packed:],
-        )
+        if isinstance(rest[2], bool):
+            op, counts = recurrent, ()
+        else:  # a packed sequence, whose counts come first
+            op, counts, rest = packed_recurrent, rest[:1], rest[1:]
+        state, weights, has_biases, depth, dropout, training, *ways = rest
         if dropout and training:
             return NotImplemented
-        states, op = (
-            list(state) if kind == "lstm" else [state],
-            packed_recurrent if packed else recurrent,
-        )
+        states = list(state) if kind == "lstm" else [state]
         return tuple(op(kind, source, *counts, states, list(weights), has_biases, depth, *ways))
 
     return layers

@@ -8,7 +8,8 @@ import inspect
 import os
 import sys
 import sysconfig
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +40,16 @@ def describe_model(model: nn.Module) -> Any:
     """All that a trace of the model depends on, or None if it may run the user's code."""
     if not all(map(_is_library_code, {type(module) for module in model.modules()})):
         return None
-    layers = []
+    layers, digest = [], cache(content_digest)  # a tied embedding appears several times
     for path, module in model.named_modules():
         kind, own = type(module), vars(module)
         if "forward" in own or any(own_hooks(module)):
             return None
         held = {name: own[name] for name in own.keys() - _OF_EVERY_MODULE}
         held |= {**module._parameters, **module._buffers}
-        layers.append([path, repr(kind), {name: _describe(held[name]) for name in sorted(held)}])
+        layers.append(
+            [path, repr(kind), {name: _describe(held[name], digest) for name in sorted(held)}]
+        )
     return [layers, version_of("transformers")]
 
 
@@ -66,10 +69,10 @@ def _is_python_itself(file: str) -> bool:
     return file.startswith("<frozen") or str(Path(file).parent) == sysconfig.get_path("stdlib")
 
 
-def _describe(value: Any) -> str:
+def _describe(value: Any, digest: Callable[[torch.Tensor], str]) -> str:
     """An address in a `repr` can only cost a miss."""
     if isinstance(value, torch.Tensor):
-        return f"{value.dtype} {value.shape} {value.stride()} {content_digest(value)}"
+        return f"{value.dtype} {value.shape} {value.stride()} {digest(value)}"
     return repr(sorted(map(repr, value)) if isinstance(value, set | frozenset) else value)
 
 

@@ -45,8 +45,7 @@ class OnnxBackend(Backend):
                 return f"it has a tensor of rank above {_MAX_RANK}"
         if not can_take_scalars(node):
             return "it takes a scalar that is known only at run time"
-        # These may depend on sizes, which the signature leaves out.
-        for cause in filter(None, (refuse(node) for refuse in self.dialect.refusals)):
+        if cause := self.dialect.refusal(node):  # may depend on sizes, unlike the signature
             return cause
         key = _signature(node)
         if key not in self._verdicts:

@@ -113,9 +113,8 @@ class Converter:
             )
         if node.target is laid_out:  # strides mean nothing in ONNX
             return values[node.args[0]]  # type: ignore[index]
-        for refuse in self.dialect.refusals:
-            if cause := refuse(node):
-                raise ConversionError(cause)
+        if cause := self.dialect.refusal(node):
+            raise ConversionError(cause)
         inputs = [values[given] for given in node.all_input_nodes]
         rewrite = self.dialect.rewrites.get(packet(node))
         if rewrite and packet(node) not in within:

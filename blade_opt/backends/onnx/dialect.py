@@ -20,6 +20,9 @@ class Dialect:
     fused_attention: bool
     always_tf32: bool = False
 
+    def refusal(self, node: fx.Node) -> str | None:
+        return next(filter(None, (refuse(node) for refuse in self.refusals)), None)
+
 
 class ConversionError(Exception):
     """An op has no ONNX form that keeps Torch's meaning."""

@@ -12,8 +12,10 @@ from torch.nn import functional as F
 
 from blade_opt.backends.base import Backend
 from blade_opt.backends.fused import Fused, FusedEngine, graph_source
+from blade_opt.ir.program import interpret
+from blade_opt.passes.fusion.open_endings import with_open_endings
 from blade_opt.pipeline import candidates
-from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
+from tests.support import Net, assert_close, check, engine_ops, left_in_torch, optimize, report
 
 
 @pytest.fixture
@@ -95,6 +97,104 @@ def test_a_formula_that_only_resembles_gelu_is_left(fused, dtype, randn):
     check(fast, module, *randn(2, 4, 8, dtype=dtype))
 
 
+def own_ops(ops):
+    return [op.split(".")[1] for op in ops if op.startswith(("blade_opt.", "aten."))]
+
+
+def test_an_rms_norm_and_a_gated_layer(fused, dtype, randn):
+    from transformers.models.llama.modeling_llama import LlamaConfig, LlamaMLP, LlamaRMSNorm
+
+    module = Net(lambda m, x: m.last(x + m.mlp(m.first(x) * 4)))
+    module.first, module.last = LlamaRMSNorm(64), nn.RMSNorm(64, 1e-6)
+    module.mlp = LlamaMLP(LlamaConfig(hidden_size=64, intermediate_size=72))
+    nn.init.normal_(module.first.weight)
+    module.eval().to(dtype)
+    fast, ops = fused(module, [randn(*rows, 64, dtype=dtype) for rows in ((1, 3), (4, 90))])
+    assert own_ops(ops) == ["add_norm", "mul", "linear", "linear_norm"]
+    assert Counter(engine_ops(fast)).items() >= {("aten::linear", 3), ("aten::rsqrt", 1)}
+    check(fast, module, randn(3, 5, 64, dtype=dtype) * 300 + 100)
+
+
+def test_a_norm_whose_squares_overflow_is_left(fused, randn):
+    module = Net(lambda m, x: m.a.bias * (x * torch.rsqrt(x.pow(2).mean(-1, True) + 1e-6))).half()
+    fast, ops = fused(module, randn(4, 8).half())
+    assert "rsqrt" in own_ops(ops)
+    check(fast, module, randn(4, 8).half() * 1000)
+
+
+@pytest.mark.parametrize("options", [{"bias": False}, {"elementwise_affine": False}])
+def test_a_layer_norm_with_fewer_weights(fused, dtype, randn, options):
+    module = nn.LayerNorm(24, **options).eval().to(dtype)
+    fast, ops = fused(module, randn(4, 24, dtype=dtype))
+    assert own_ops(ops) == ["add_norm"]
+    check(fast, module, randn(4, 24, dtype=dtype) + 3)
+
+
+@pytest.mark.parametrize("never", [torch.finfo(torch.float16).min, -torch.inf])
+def test_written_out_attention(fused, randn, never):
+    def body(m, q, k, v, mask):
+        scores = q @ k.transpose(2, 3) / 4 + mask
+        return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
+
+    def sample(batch, length):
+        mask = (randn(batch, 1, length, length) > 1).half().masked_fill_(randn(length) > 1, 1)
+        return *randn(3, batch, 2, length, 16).half(), mask.masked_fill_(mask > 0, never)
+
+    module = Net(body).half()
+    fast, ops = fused(module, [sample(1, 20), sample(4, 70)])
+    assert "written_attention" in own_ops(ops) and "softmax" not in own_ops(ops)
+    given = sample(3, 33)
+    given[3][1, 0, 5] = never
+    check(fast, module, *given)
+
+
+@pytest.mark.parametrize("shift", [0, 2])
+def test_attention_in_shifted_windows(fused, randn, shift):
+    from torchvision.models.swin_transformer import ShiftedWindowAttention
+
+    module = ShiftedWindowAttention(32, [4, 4], [shift, shift], 2).eval().half()
+    nn.init.normal_(module.relative_position_bias_table)
+    fast, ops = fused(module, [randn(n, 8, 12, 32).half() for n in (2, 5)])
+    assert "written_attention" in own_ops(ops) and "constant_pad_nd" not in own_ops(ops)
+    check(fast, module, randn(3, 8, 12, 32).half())
+
+
+def test_attention_whose_weights_are_returned_is_left(fused, randn):
+    module = Net(lambda m, x: ((weights := (x @ x.mT).softmax(-1)) @ x, weights)).half()
+    fast, ops = fused(module, randn(2, 2, 8, 16).half())
+    assert "softmax" in own_ops(ops)
+    check(fast, module, randn(2, 2, 8, 16).half())
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("shortcut_first", [False, True])
+def test_a_projected_shortcut(fused, randn, stride, shortcut_first):
+    def body(m, x):
+        if shortcut_first:
+            return F.hardswish(m.shortcut(x) + m.main(x))
+        return F.relu6(m.main(x) + m.shortcut(x))
+
+    module = Net(body)
+    module.main = nn.Sequential(nn.Conv2d(16, 8, 3, stride, 1), nn.ReLU6(), nn.Conv2d(8, 24, 1))
+    module.shortcut = nn.Conv2d(16, 24, 1, stride, bias=shortcut_first)
+    fast, ops = fused(module.half(), [randn(n, 16, 9, 12).half() for n in (1, 4)])
+    assert own_ops(ops) == ["conv", "conv_sum"]
+    check(fast, module, randn(3, 16, 9, 12).half() * 10)
+
+
+def test_a_compiler_gets_the_endings_that_it_can_join_to_what_follows(randn, dtype, fused):
+    module = Net(lambda m, x: m.a(F.gelu(x + m.conv(x), approximate="tanh").sin()).relu())
+    module.conv = nn.Conv2d(8, 8, 1)
+    x = randn(2, 8, 3, 8, dtype=dtype)
+    fast, ops = fused(module.to(dtype), x)
+    [engine] = fast._blade_session.stretches[0].layouts[0].engines
+    opened = with_open_endings(engine.source["graph"])
+    assert own_ops(ops) == ["conv", "sin", "linear"]
+    steps = own_ops(str(node.target) for node in opened.nodes)
+    assert steps == ["reshape", "conv", "add", "add", "gelu", "sin", "linear"]
+    assert_close(interpret(opened, [x])[0], module(x))
+
+
 class Convolutions(nn.Module):
     def __init__(self):
         super().__init__()
@@ -126,8 +226,7 @@ def test_a_stem_and_its_pool(fused, dtype, randn, channels):
     module.append(nn.Conv2d(24, 48, 3, groups=3)).eval().to(dtype)
     sizes = [(1, channels, 30, 20), (3, channels, 64, 50)]
     fast, ops = fused(module, [randn(*size, dtype=dtype) for size in sizes])
-    own = [op.split(".")[1] for op in ops if op.startswith(("blade_opt.", "aten."))]
-    assert own == ["pad_channels", "conv", "max_pool", "conv"]
+    assert own_ops(ops) == ["pad_channels", "conv", "max_pool", "conv"]
     x = randn(2, channels, 41, 33, dtype=dtype)
     check(fast, module, x)
     x[1, 0, 9, 16] = torch.nan

@@ -39,8 +39,18 @@ def conv(source, weight, activation, stride, padding, residual=None):
     return convolutions.conv, source, weight, bias, residual, activation, stride, padding
 
 
-def linear_norm(bias, residual, keep_sum):
-    layer, norm = (half(2, 35, 1024), half(80, 1024) / 32, bias), (half(80), half(80), 1e-5)
+def conv_sum(depth, side, stride):
+    main = last(2, depth, 5, 5), last(40, depth, 1, 1)
+    shortcut = last(2, 200, side, side), last(40, 200, 1, 1)
+    return convolutions.conv_sum, *main, *shortcut, half(40), "relu", [stride, stride]
+
+
+def written_attention(bias):
+    return attention.written_attention, half(6, 2, 37, 32), *half(2, 6, 2, 70, 32), bias, 0.2
+
+
+def linear_norm(bias, residual, keep_sum, shift):
+    layer, norm = (half(2, 35, 1024), half(80, 1024) / 32, bias), (half(80), shift, 1e-5)
     return normalization.linear_norm, *layer, residual, *norm, keep_sum
 
 
@@ -49,6 +59,12 @@ CASES = {
     "linear": (15, lambda: linear(half(3, 43, 88), 48, "silu", half(3, 43, 48))),
     "gelu": (20, lambda: linear(half(1, 512) * 3, 272, "gelu")),
     "odd columns": (15, lambda: linear(half(70, 1024), 91, "")),
+    "gated": (20, lambda: linear(half(3, 1024) * 2, 352, "gated_silu")),
+    "gated, odd columns": (15, lambda: linear(half(2, 70, 512), 90, "gated_gelu")),
+    "relu6": (15, lambda: linear(half(70, 64) * 5, 48, "relu6")),
+    "hardswish": (15, lambda: linear(half(70, 64) * 5, 48, "hardswish")),
+    "conv sum": (14, lambda: conv_sum(72, 5, 1)),
+    "strided conv sum": (14, lambda: conv_sum(520, 9, 2)),
     "conv": (
         14,
         lambda: conv(
@@ -68,8 +84,14 @@ CASES = {
         3,
         lambda: (normalization.add_norm, *half(2, 37, 100), *half(2, 100), 1e-5, True, 0.0),
     ),
-    "linear norm": (4, lambda: linear_norm(half(80), half(2, 35, 80), True)),
-    "bare linear norm": (4, lambda: linear_norm(None, None, False)),
+    "linear norm": (4, lambda: linear_norm(half(80), half(2, 35, 80), True, half(80))),
+    "bare linear, RMS norm": (4, lambda: linear_norm(None, None, False, None)),
+    "RMS norm": (
+        3,
+        lambda: (normalization.add_norm, *half(2, 37, 100), half(100), None, 1e-5, True, 0.0),
+    ),
+    "written": (4, lambda: written_attention(padded_bias())),
+    "written, no bias": (4, lambda: written_attention(None)),
     "causal": (4, lambda: (attention.attention, *half(3, 2, 4, 150, 32), None, True, 0.2)),
     "biased": (
         4,

@@ -1,14 +1,16 @@
 """The interface that every backend meets."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
 from torch import fx
 
 from blade_opt.ir.sizes import Range
+from blade_opt.passes.arithmetic import tf32_use
 from blade_opt.runtime.engine import Engine
 
 
@@ -30,10 +32,14 @@ class Job:
     samples: Sequence[Sequence[torch.Tensor]]
     dump: Path | None = None  # a folder for what the backend was given
 
+    def __post_init__(self) -> None:
+        self.allows_tf32 = all(tf32_use(self.graph) or [False])
+
 
 class Backend(ABC):
     name: str
     builds_quickly = True  # enough to bisect a failure, and to try it on small clusters
+    builds_in_background = False  # whether a build goes on from `start` with no help
     precisions: tuple[str, ...] = ()  # the values of `precision` that it runs
     wants_fusion = False  # whether it is given graphs after `passes.fusion`
     tries_winograd = False  # whether `auto` also times it after `passes.winograd`
@@ -55,3 +61,11 @@ class Backend(ABC):
     @abstractmethod
     def build(self, job: Job) -> Engine:
         """Raises BuildError."""
+
+    def start(self, job: Job) -> Callable[[], Engine]:
+        """The result finishes the build. Both raise BuildError.
+
+        Several backends are started and then finished, with those in the background last both
+        times. So finishing must capture no CUDA graph, which another thread could spoil.
+        """
+        return partial(self.build, job)

@@ -4,6 +4,8 @@ import secrets
 import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,8 +23,9 @@ from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
 from blade_opt.ir.nodes import aten, packet, placeholders, value
 from blade_opt.ir.sizes import Range, hull
-from blade_opt.kernels.measuring import share_of_other_ops
+from blade_opt.kernels.measuring import CaptureFailedError, share_of_other_ops
 from blade_opt.kernels.tuning import tune
+from blade_opt.passes.fusion.open_endings import with_open_endings
 from blade_opt.passes.partition import can_take_scalars
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
@@ -77,15 +80,20 @@ class Inductor(Backend):
 
     def could_gain(self, graph: fx.Graph, sample: Sequence[torch.Tensor]) -> bool:
         """It runs the kernels of the fused backend, so it can speed up only the ops between."""
-        with suppress(RuntimeError):  # the graph cannot be captured
-            if self.wants_fusion:
+        if self.wants_fusion:
+            with suppress(CaptureFailedError):
                 return share_of_other_ops(graph, sample, self.device) >= _LEAST_SHARE
         return True
 
     def build(self, job: Job) -> Engine:
+        return self.start(job)()
+
+    def start(self, job: Job) -> Callable[[], Engine]:
         if self.wants_fusion:
+            job = replace(job, graph=with_open_endings(job.graph))
             tune(job.graph, job.samples, self.device)
-        return self.compile({**graph_source(job), "ranges": job.ranges, "device": self.device})
+        source = {**graph_source(job), "ranges": job.ranges, "device": self.device}
+        return partial(self.compile, source)
 
     def compile(self, source: dict[str, Any]) -> InductorEngine:
         whole = hull([corner for extent in source["ranges"] for corner in (extent.min, extent.max)])

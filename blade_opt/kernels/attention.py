@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
 
 BIAS_ALIGNMENT = 16  # a bias is padded with -inf to a multiple of this, for wide loads
+WIDTHS = (16, 32, 64, 128)
 _TILES = [(128, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3), (16, 128, 4, 2)]
 
 
@@ -45,7 +46,7 @@ def _in_triton(tile: Sequence[int], *args: Any) -> Tensor:
 def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str, int] | None:
     batch, heads, rows, width = query.shape
     tensors = [query, key, value, *([] if rest[0] is None else [rest[0]])]
-    if query.dtype.itemsize != 2 or width not in (16, 32, 64, 128) or not suits_triton(*tensors):
+    if query.dtype.itemsize != 2 or width not in WIDTHS or not suits_triton(*tensors):
         return None
     if any(tensor.untyped_storage().nbytes() >= 1 << 32 for tensor in tensors):
         return None
@@ -54,6 +55,31 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str
 
 attention = Tunable([_in_torch, *(partial(_in_triton, tile) for tile in _TILES)], _problem).define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale) "
+    "-> Tensor",
+    _empty,
+)
+
+
+def _step_by_step(query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float) -> Tensor:
+    scores = query @ key.mT * scale
+    if bias is not None:
+        scores.unflatten(0, (-1, len(bias))).add_(bias[..., : key.shape[2]])
+    return (scores.softmax(-1) @ value).transpose(1, 2).contiguous()
+
+
+def _written_in_triton(tile: Sequence[int], *args: Any) -> Tensor:
+    return _in_triton(tile, *args[:4], False, args[4], True)
+
+
+def _written_problem(*args: Any) -> tuple[str, int] | None:
+    return _problem(*args[:4], "written")
+
+
+# As two products around a softmax give it. A shorter bias repeats along the batch.
+written_attention = Tunable(
+    [_step_by_step, *(partial(_written_in_triton, tile) for tile in _TILES)], _written_problem
+).define(
+    "written_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float scale) "
     "-> Tensor",
     _empty,
 )

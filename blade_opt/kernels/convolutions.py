@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from blade_opt.kernels.products import ACTIVATE, product_problem
+from blade_opt.kernels.products import activated, product_problem
 from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module
 from blade_opt.kernels.tiles import FEW_CHANNELS, LARGE, SMALL, SPLIT, Tile, require_chance
 
@@ -18,7 +18,7 @@ _STRIPS = (1, 2, 7)  # the output rows that one thread makes
 _MOST_TAPS = 81  # the window kernel unrolls them
 
 
-def _last(tensor: Any) -> Any:
+def channels_last(tensor: Any) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=_LAST)
 
 
@@ -43,14 +43,19 @@ def _groups(source: Tensor, weight: Tensor) -> int:
 def _conv_in_torch(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, stride, padding = rest
     finishes = suits_triton(source) and len(weight) % 8 == 0 and source.dtype != torch.float64
+    finishes &= bias is not None or residual is not None or bool(activation)
     geometry = (stride, padding, 1, _groups(source, weight))
-    made = _last(F.conv2d(_last(source), _last(weight), None if finishes else bias, *geometry))
+    made = channels_last(
+        F.conv2d(
+            channels_last(source), channels_last(weight), None if finishes else bias, *geometry
+        )
+    )
     if finishes and suits_triton(made):
         kernels = triton_module("endings")
-        return kernels.finish(made, len(weight), bias, _last(residual), made, activation)
+        return kernels.finish(made, len(weight), bias, channels_last(residual), made, activation)
     if finishes and bias is not None:
         made.add_(bias[:, None, None])
-    return _last(ACTIVATE[activation](made if residual is None else made.add_(residual)))
+    return channels_last(activated(made if residual is None else made.add_(residual), activation))
 
 
 def _conv_in_cudnn(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -59,23 +64,28 @@ def _conv_in_cudnn(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
         raise NotImplementedError
     geometry = (bias, stride, padding, (1, 1), _groups(source, weight))
     if residual is None:
-        return torch.cudnn_convolution_relu(_last(source), weight, *geometry)
-    return torch.cudnn_convolution_add_relu(_last(source), weight, _last(residual), 1, *geometry)
+        return torch.cudnn_convolution_relu(channels_last(source), weight, *geometry)
+    return torch.cudnn_convolution_add_relu(
+        channels_last(source), weight, channels_last(residual), 1, *geometry
+    )
 
 
 def _conv_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, stride, padding = rest
-    out, (taps_y, taps_x) = _empty_conv(source, weight, *rest), weight.shape[2:]
-    on_image = weight.shape[1] in FEW_CHANNELS
+    out, on_image = _empty_conv(source, weight, *rest), weight.shape[1] in FEW_CHANNELS
     if _groups(source, weight) > 1 or on_image != (tile in _IMAGE_TILES):
         raise NotImplementedError
     if not on_image:
         require_chance(tile, out.numel() // len(weight), weight)
-    window = (*source.shape[2:], *out.shape[2:], taps_x, taps_y * taps_x, *stride, *padding)
-    return triton_module("products").product(
-        *(tile, _last(source), weight, bias, _last(residual), out, activation),
-        window=None if window[4:] == (1, 1, 1, 1, 0, 0) else window,
-    )
+    kernels, window = triton_module("products"), _window(source, weight, out, stride, padding)
+    pointwise = window[4:] == (1, 1, 1, 1, 0, 0)
+    operands = kernels.Operands(channels_last(source), weight, None if pointwise else window)
+    return kernels.product(tile, operands, bias, channels_last(residual), out, activation)
+
+
+def _window(source: Tensor, weight: Tensor, out: Tensor, stride: Any, padding: Any) -> Any:
+    taps_y, taps_x = weight.shape[2:]
+    return (*source.shape[2:], *out.shape[2:], taps_x, taps_y * taps_x, *stride, *padding)
 
 
 def is_depthwise(source: Tensor, weight: Tensor) -> bool:
@@ -92,9 +102,9 @@ def _depthwise_in_triton(strip: int, source: Tensor, weight: Tensor, *rest: Any)
     if not is_depthwise(source, weight):
         raise NotImplementedError
     return triton_module("windows").window(
-        *(strip, _last(source), _empty_conv(source, weight, *rest), weight.shape[2:]),
+        *(strip, channels_last(source), _empty_conv(source, weight, *rest), weight.shape[2:]),
         *(stride, padding, weight.permute(2, 3, 1, 0).contiguous()),
-        *(bias, _last(residual), activation),
+        *(bias, channels_last(residual), activation),
     )
 
 
@@ -125,17 +135,56 @@ conv = Tunable(
 )
 
 
+def _empty_sum(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    return _empty(source, weight.shape[0], (1, 1), (1, 1), (0, 0))
+
+
+def _two_convs(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    shortcut, shortcut_weight, bias, activation, stride = rest
+    added = conv(shortcut, shortcut_weight, None, None, "", stride, [0, 0])
+    return conv(source, weight, bias, added, activation, [1, 1], [0, 0])
+
+
+def _sum_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    shortcut, shortcut_weight, bias, activation, stride = rest
+    kernels, out = triton_module("products"), _empty_sum(source, weight)
+    require_chance(tile, out.numel() // len(weight), weight)
+    window = _window(shortcut, shortcut_weight, out, stride, (0, 0))
+    operands = kernels.Operands(
+        channels_last(source), weight, window, (channels_last(shortcut), shortcut_weight)
+    )
+    return kernels.product(tile, operands, bias, None, out, activation)
+
+
+def _sum_problem(source: Tensor, weight: Tensor, shortcut: Tensor, *rest: Any) -> Any:
+    rows, depth = source.numel() // weight.shape[1], shortcut.shape[1]
+    if source.dtype.itemsize != 2 or weight.shape[1] % 8 or depth % 8 or not suits_triton(shortcut):
+        return None
+    return product_problem(f"conv_sum {depth}", source, weight, rows, *rest[1:])
+
+
+# Two dense 1 x 1 convolutions added, as where a residual block projects its shortcut.
+conv_sum = Tunable(
+    [_two_convs, *(partial(_sum_in_triton, tile) for tile in (*LARGE, *SMALL, *SPLIT))],
+    _sum_problem,
+).define(
+    "conv_sum(Tensor source, Tensor weight, Tensor shortcut, Tensor shortcut_weight, Tensor? bias, "
+    "str activation, int[] shortcut_stride) -> Tensor",
+    _empty_sum,
+)
+
+
 def _empty_pool(source: Tensor, *geometry: Any) -> Tensor:
     return _empty(source, source.shape[1], *geometry)
 
 
 def _pool_in_torch(source: Tensor, *geometry: Any) -> Tensor:
-    return _last(F.max_pool2d(source, *geometry))
+    return channels_last(F.max_pool2d(source, *geometry))
 
 
 def _pool_in_triton(source: Tensor, *geometry: Any) -> Tensor:
     out = _empty_pool(source, *geometry)
-    return triton_module("windows").window(1, _last(source), out, *geometry)
+    return triton_module("windows").window(1, channels_last(source), out, *geometry)
 
 
 def _pool_problem(source: Tensor, *geometry: Any) -> tuple[str, int] | None:
@@ -158,7 +207,7 @@ def _mean_in_torch(source: Tensor) -> Tensor:
 
 
 def _mean_in_triton(source: Tensor) -> Tensor:
-    return triton_module("windows").mean(_last(source), _empty_mean(source))
+    return triton_module("windows").mean(channels_last(source), _empty_mean(source))
 
 
 def _mean_problem(source: Tensor) -> tuple[str, int] | None:

@@ -1,5 +1,6 @@
 """Timing kernels inside a CUDA graph, where launches cost what they will when serving."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
@@ -8,22 +9,32 @@ from typing import Any
 import torch
 from torch import fx
 
+from blade_opt.errors import summarize
 from blade_opt.ir.program import call_target, interpret
 from blade_opt.runtime.cuda_graphs import GraphStore
 from blade_opt.timing import taking_turns
 
 Launch = Callable[[], object]
+_log = logging.getLogger(__name__)
+
+
+class CaptureFailedError(RuntimeError):
+    """The launches cannot be part of a CUDA graph."""
 
 
 def microseconds(launches: Sequence[Launch], graphs: GraphStore, repeats: int = 3) -> float:
-    """Of all the launches, one after another. Raises RuntimeError if they cannot be captured."""
+    """Of all the launches, one after another. Raises CaptureFailedError."""
 
     def run() -> list[torch.Tensor]:
         for launch in launches:
             launch()
         return []
 
-    graph = graphs.capture(run, []).graph
+    try:
+        graph = graphs.capture(run, []).graph
+    except RuntimeError as error:
+        _log.info("Some kernels cannot be timed in a CUDA graph: %s", summarize(error))
+        raise CaptureFailedError from error
     stream = torch.cuda.current_stream(graphs.device)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
     with taking_turns(graphs.device):

@@ -1,4 +1,7 @@
-"""Layer norm with the residual sum before it fused in, and the linear layer before that."""
+"""A norm with the residual sum before it fused in, and the linear layer before that.
+
+With a shift it is a layer norm. Without one it is an RMS norm, which does not centre its input.
+"""
 
 from functools import partial
 from typing import Any
@@ -24,7 +27,10 @@ def _empty(source: Tensor, *rest: Any) -> list[Tensor]:
 def _in_torch(source: Tensor, residual: Tensor | None, *rest: Any) -> list[Tensor]:
     weight, bias, eps, keep_sum, fp8_scale = rest
     total = (source if residual is None else source + residual).contiguous()
-    normed = F.layer_norm(total, weight.shape, weight, bias, eps)
+    if bias is None:
+        normed = F.rms_norm(total, weight.shape, weight, eps)
+    else:
+        normed = F.layer_norm(total, weight.shape, weight, bias, eps)
     return [normed, *[total] * keep_sum, *([quantize(normed, fp8_scale)] if fp8_scale else [])]
 
 
@@ -36,7 +42,7 @@ def _problem(source: Tensor, residual: Tensor | None, *rest: Any) -> tuple[str, 
     width = source.shape[-1]
     if width > _MAX_WIDTH or source.dtype == torch.float64 or not suits_triton(source):
         return None
-    options = [residual is not None, rest[3], bool(rest[4])]
+    options = [residual is not None, rest[1] is not None, rest[3], bool(rest[4])]
     return f"add_norm {source.dtype} {width} {options}", source.numel() // width
 
 
@@ -44,7 +50,7 @@ def _problem(source: Tensor, residual: Tensor | None, *rest: Any) -> tuple[str, 
 add_norm = Tunable(
     [_in_torch, *(partial(_in_triton, tile) for tile in _TILES)], _problem, by_rows=(0, 1)
 ).define(
-    "add_norm(Tensor source, Tensor? residual, Tensor weight, Tensor bias, float eps, "
+    "add_norm(Tensor source, Tensor? residual, Tensor weight, Tensor? bias, float eps, "
     "bool keep_sum, float fp8_scale) -> Tensor[]",
     _empty,
 )
@@ -63,16 +69,16 @@ def _summing_parts(tile: Tile, source: Tensor, weight: Tensor, bias: Any, *rest:
     """The norm adds the product's parts as it reads them, which saves a kernel."""
     require_chance(tile, source.numel() // weight.shape[1], weight)
     outputs = _empty_after_linear(source, weight, bias, *rest)
-    parts = triton_module("products").product_in_parts(
-        tile, source.contiguous(), weight, outputs[0].shape
-    )
+    kernels = triton_module("products")
+    operands = kernels.Operands(source.contiguous(), weight)
+    parts = kernels.product_in_parts(tile, operands, outputs[0].shape)
     return triton_module("normalization").add_norm((1, 8), outputs, parts, *rest, 0.0, bias)
 
 
 def _after_linear_problem(source: Tensor, weight: Tensor, *rest: Any) -> Any:
     if len(weight) > _MAX_WIDTH:
         return None
-    return linear_problem("linear_norm", source, weight, *rest[:2], rest[-1])
+    return linear_problem("linear_norm", source, weight, *rest[:2], rest[3], rest[-1])
 
 
 linear_norm = Tunable(
@@ -81,6 +87,6 @@ linear_norm = Tunable(
     by_rows=(0, 3),
 ).define(
     "linear_norm(Tensor source, Tensor weight, Tensor? bias, Tensor? residual, Tensor gain, "
-    "Tensor shift, float eps, bool keep_sum) -> Tensor[]",
+    "Tensor? shift, float eps, bool keep_sum) -> Tensor[]",
     _empty_after_linear,
 )

@@ -9,20 +9,28 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module, tuning
-from blade_opt.kernels.tiles import LARGE, SMALL, SPLIT, Tile, require_chance
+from blade_opt.kernels.tiles import GATED, LARGE, SMALL, SPLIT, Tile, require_chance
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
-ACTIVATE: dict[str, Any] = {
+_ACTIVATE: dict[str, Any] = {
     "": lambda values: values,
     "relu": torch.relu_,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "silu": F.silu,
+    "relu6": F.relu6,
+    "hardswish": F.hardswish,
 }
 # For very few rows, as a decoder step has: the rows and columns of a program, and its warps.
 THIN_TILES = [(1, 4, 4), (1, 8, 2), (16, 8, 8), (16, 16, 4), (16, 32, 8)]
 _MOST_THIN_ROW_TILES = 4  # each reads the weights again
+
+
+def activated(values: Tensor, activation: str) -> Tensor:
+    if activation.startswith(GATED):
+        return activated(values[..., ::2], activation.removeprefix(GATED)) * values[..., 1::2]
+    return _ACTIVATE[activation](values)
 
 
 def _reference_quantize(source: Tensor, scale: float) -> Tensor:
@@ -54,7 +62,8 @@ def _empty_linear(
     factors: Sequence[float],
 ) -> Tensor:
     dtype = FP8 if len(factors) > 1 else (source if bias is None else bias).dtype
-    return source.new_empty((*source.shape[:-1], weight.shape[0]), dtype=dtype)
+    columns = weight.shape[0] // (1 + activation.startswith(GATED))
+    return source.new_empty((*source.shape[:-1], columns), dtype=dtype)
 
 
 def _library_product(source: Tensor, weight: Tensor, bias: Any, scales: Any) -> Tensor:
@@ -70,25 +79,26 @@ def _library_product(source: Tensor, weight: Tensor, bias: Any, scales: Any) -> 
 def _linear_in_torch(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, scales, factors = rest
     made = _library_product(source, weight, bias, scales)
-    made = ACTIVATE[activation](made if residual is None else made.add_(residual))
+    made = activated(made if residual is None else made.add_(residual), activation)
     return _reference_quantize(made, factors[1]) if len(factors) > 1 else made
 
 
 def _linear_then_finish(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, scales, factors = rest
     made = _library_product(source, weight, bias, scales)
-    out, scale = (
-        (_empty_linear(source, weight, *rest), 1 / factors[1]) if factors[1:] else (made, 1.0)
-    )
+    in_place = not (factors[1:] or activation.startswith(GATED))
+    out = made if in_place else _empty_linear(source, weight, *rest)
+    scale = 1 / factors[1] if factors[1:] else 1.0
     residual = None if residual is None else residual.contiguous()
     kernels = triton_module("endings")
-    return kernels.finish(made, weight.shape[0], None, residual, out, activation, scale)
+    return kernels.finish(made, out.shape[-1], None, residual, out, activation, scale)
 
 
 def _linear_with_library_gelu(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     """cuBLAS has the tanh form only, which is within half-precision rounding of the exact one."""
     bias, residual, activation, scales, _ = rest
-    if "gelu" not in activation or bias is None or residual is not None or scales is not None:
+    plain = bias is not None and residual is None and scales is None
+    if not (plain and activation.startswith("gelu")):
         raise NotImplementedError
     flat = source.reshape(-1, source.shape[-1])
     made = torch._addmm_activation(bias, flat, weight.t(), use_gelu=True)
@@ -97,13 +107,12 @@ def _linear_with_library_gelu(source: Tensor, weight: Tensor, *rest: Any) -> Ten
 
 def _linear_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, _, factors = rest
-    require_chance(tile, source.numel() // weight.shape[1], weight)
+    require_chance(tile, source.numel() // weight.shape[1], weight, activation)
     residual = None if residual is None else residual.contiguous()
-    scales = (factors[0] if factors else 1.0, 1 / factors[1] if factors[1:] else 1.0)
-    out = _empty_linear(source, weight, *rest)
-    return triton_module("products").product(
-        tile, source.contiguous(), weight, bias, residual, out, activation, scales=scales
-    )
+    kernels, out = triton_module("products"), _empty_linear(source, weight, *rest)
+    operands = kernels.Operands(source.contiguous(), weight, scale=factors[0] if factors else 1.0)
+    scale = 1 / factors[1] if factors[1:] else 1.0
+    return kernels.product(tile, operands, bias, residual, out, activation, scale)
 
 
 def _thin_linear(tile: Sequence[int], source: Tensor, weight: Tensor, *rest: Any) -> Tensor:

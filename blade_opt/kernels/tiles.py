@@ -9,6 +9,7 @@ from torch import Tensor
 from blade_opt.kernels.registry import tuning
 
 MOST_PARTS = 8
+GATED = "gated_"  # before an activation: it is applied to even columns, which multiply odd ones
 FEW_CHANNELS = (4, 8)  # an image is padded to one of these, so that a pixel is one load
 _MOST_SMALL_TILES, _FEWEST_LARGE_TILES = 400, 90  # around a GPU's multiprocessors
 _LEAST_PART_DEPTH = 256
@@ -45,20 +46,20 @@ def _multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def require_chance(tile: Tile, rows: int, weight: Tensor) -> None:
+def require_chance(tile: Tile, rows: int, weight: Tensor, activation: str = "") -> None:
     """While tuning, declines a tile that cannot win, since each one tried must be compiled."""
-    if tuning.active and not _has_chance(tile, rows, weight):
+    if tuning.active and not _has_chance(tile, rows, weight, activation):
         raise NotImplementedError
 
 
-def _has_chance(tile: Tile, rows: int, weight: Tensor) -> bool:
+def _has_chance(tile: Tile, rows: int, weight: Tensor, activation: str) -> bool:
     one_tap, count = weight.shape[2:].numel() == 1, tile.needed(rows, weight)
     if tile.fill:
         return tile.parts(rows, weight) > 1 and rows > tile.rows // 8
     if tile in SMALL:
         suits_rows = rows <= 4 * tile.rows or tile.rows == 64
         return count <= _MOST_SMALL_TILES and suits_rows and (one_tap or tile.rows == 64)
-    if weight.dtype.itemsize == 1:
+    if weight.dtype.itemsize == 1 or (weight.dim() == 2 and activation):
         return count >= _FEWEST_LARGE_TILES
-    # cuBLAS wins large linear layers, and cuDNN large windows.
+    # cuBLAS wins large linear layers that need no second pass, and cuDNN large windows.
     return count >= _FEWEST_LARGE_TILES and weight.dim() == 4 and one_tap and tile.warps == 4

@@ -18,7 +18,7 @@ from blade_opt.compare import Tolerance, compare
 from blade_opt.errors import summarize
 from blade_opt.ir.nodes import tensors_in
 from blade_opt.ir.program import compile_graph, interpret
-from blade_opt.kernels.measuring import Launch, microseconds
+from blade_opt.kernels.measuring import CaptureFailedError, Launch, microseconds
 from blade_opt.kernels.registry import CHOICES, Implementation, Tunable, tuning
 from blade_opt.runtime.cuda_graphs import GraphStore
 
@@ -38,13 +38,13 @@ Problems = dict[Problem, tuple[Tunable, Calls]]
 
 
 def tune(graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: torch.device) -> None:
-    graphs = GraphStore(device)
+    graphs, program = GraphStore(device), compile_graph(graph)
     for sample in samples:
         problems = _untimed_problems(graph, sample)
         _compile(problems, device)
         times = {problem: _choose(problem, *found, graphs) for problem, found in problems.items()}
-        with suppress(RuntimeError):  # the graph cannot be captured whole
-            _refine(partial(compile_graph(graph), *sample), times, graphs)
+        with suppress(CaptureFailedError):
+            _refine(partial(program, *sample), times, graphs)
     if len(samples) > 1:
         _fill_gaps(graph, max(samples, key=lambda each: volume(shapes_of(each))), graphs)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -91,13 +92,31 @@ class Built:
     failure: tuple[Reason, str] | None = None
 
 
-def build_checked(
+def start_checked(
     backend: Backend, part: Part, name: str, tolerance: Tolerance, dump: Path | None = None
-) -> Built:
+) -> Callable[[], Built]:
+    """The result finishes the build, and checks it."""
     ranges = ranges_of(placeholders(part.graph), part.bounds)
     try:
-        engine = backend.build(Job(name, part.graph, ranges, part.samples, dump))
+        finish = backend.start(Job(name, part.graph, ranges, part.samples, dump))
     except BuildError as error:
-        return Built(None, failure=(Reason.BUILD_FAILED, str(error)))
-    found = part.check(engine, part.run_on_samples(), tolerance, past_ties=True)
-    return Built(engine, found.error, (Reason.DISAGREES, found.problem) if found.problem else None)
+        return partial(_unbuilt, error)
+
+    def checked() -> Built:
+        try:
+            engine = finish()
+        except BuildError as error:
+            return _unbuilt(error)
+        found = part.check(engine, part.run_on_samples(), tolerance, past_ties=True)
+        failure = (Reason.DISAGREES, found.problem) if found.problem else None
+        return Built(engine, found.error, failure)
+
+    return checked
+
+
+def _unbuilt(error: BuildError) -> Built:
+    return Built(None, failure=(Reason.BUILD_FAILED, str(error)))
+
+
+def build_checked(backend: Backend, part: Part, name: str, tolerance: Tolerance) -> Built:
+    return start_checked(backend, part, name, tolerance)()

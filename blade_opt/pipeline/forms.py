@@ -25,6 +25,7 @@ class Forms:
         self._context = context
         self._lowered = {"model": part}
         self._fused: dict[fx.Graph, Part] = {}
+        self._outdated: list[Part] = []
         self._shares = list(_SHARES)
         self._listed = 0  # the ops kept precise before the last lowering
         for node in calls_in(part.graph):
@@ -59,10 +60,14 @@ class Forms:
         """In place of a form that was within the tolerance in Torch, but not as engines."""
         plan, wanted = self._context.session.plan, self._context.config.precision
         lowered = self._lowered.get(wanted)
-        if wanted == "model" or lowered is None or len(self._shares) == 1:
+        if wanted == "model" or lowered is None:
             return None
-        if failed is not self._fusing(backend, lowered):
+        if failed is not self._fusing(backend, lowered):  # another backend may have failed first
+            outdated = any(failed is self._fusing(backend, each) for each in self._outdated)
+            return self._fusing(backend, lowered) if outdated else None
+        if len(self._shares) == 1:
             return None
+        self._outdated.append(lowered)
         del self._shares[0], self._lowered[wanted], plan.kept_precise[self._listed :]
         return self._fusing(backend, self._lower(wanted))
 

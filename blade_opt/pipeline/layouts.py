@@ -1,13 +1,16 @@
 """Laying out a stretch on one backend: verdicts, clusters, engines, and what is left to Torch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
 from blade_opt.calls import shapes_of
+from blade_opt.compare import Tolerance
 from blade_opt.ir.nodes import (
     calls_in,
     is_computing,
@@ -23,7 +26,7 @@ from blade_opt.ir.nodes import (
 from blade_opt.ir.program import compile_graph
 from blade_opt.ir.sizes import Bounds, describe, ranges_of
 from blade_opt.passes.partition import Partition, Piece, units_of
-from blade_opt.pipeline.building import Built, Part, build_checked
+from blade_opt.pipeline.building import Built, Part, start_checked
 from blade_opt.pipeline.context import Context, fallback
 from blade_opt.pipeline.culprits import CulpritSearch, Failure
 from blade_opt.pipeline.describing import wiring
@@ -34,6 +37,14 @@ from blade_opt.runtime.session import Source
 from blade_opt.runtime.stretch import Layout
 
 _MAX_ROUNDS = 4
+
+
+class _Started(NamedTuple):
+    name: str
+    piece: Piece
+    part: Part
+    tolerance: Tolerance
+    finish: Callable[[], Built]
 
 
 @dataclass
@@ -66,39 +77,103 @@ def torch_layout(stretch: Part, context: Context, reason: Reason, detail: str = 
     return Layout("torch", stretch.graph, fallbacks=left)
 
 
-def lay_out(stretch: Part, backend: Backend, label: str, context: Context, search: bool) -> Layout:
-    """With `search`, a cluster that fails is bisected to find the ops at fault."""
-    refused: dict[fx.Node, Failure] = {}
-    for node in units_of(list(calls_in(stretch.graph))):
-        found = verdict(node, context) or _refusal(node, backend)
-        if found:
-            refused[node] = found
-    done: dict[tuple[fx.Node, ...], _Done] = {}
-    for rounds_left in reversed(range(_MAX_ROUNDS)):
-        partition = Partition(stretch.graph, lambda node: node not in refused, context.device)
-        pending = [piece for piece in partition.pieces if tuple(piece.members) not in done]
-        for piece, part in zip(pending, stretch.inside(pending)):
-            outcome = _build(piece, part, backend, context, refused, search and rounds_left > 0)
-            if outcome is not None:
-                done[tuple(piece.members)] = outcome
-        unsettled = (piece for piece in pending if tuple(piece.members) not in done)
-        if all(node in refused for piece in unsettled for node in piece.members):
-            break
-    pieces = [piece for piece in partition.pieces if tuple(piece.members) in done]
-    outcomes = [done[tuple(piece.members)] for piece in pieces]
-    for piece, outcome in zip(pieces, outcomes):
-        context.session.sources[outcome.name] = Source(piece.graph, stretch.graph, stretch.bounds)
-    return Layout(
-        label,
-        partition.stitch(pieces),
-        [outcome.built.engine for outcome in outcomes if outcome.built.engine is not None],
-        [_cluster(p, o, backend, stretch.bounds) for p, o in zip(pieces, outcomes)],
-        [
-            fallback(n, *refused[n])
-            for n in calls_in(stretch.graph)
-            if n in refused and is_computing(n)
-        ],
-    )
+class Draft:
+    """A layout whose builds have begun. With `search`, one that fails is bisected for the cause."""
+
+    def __init__(
+        self, stretch: Part, backend: Backend, label: str, context: Context, search: bool
+    ) -> None:
+        self.stretch, self.backend, self.label, self.search = stretch, backend, label, search
+        self._context = context
+        self._done: dict[tuple[fx.Node, ...], _Done] = {}
+        self._refused: dict[fx.Node, Failure] = {}
+        for node in units_of(list(calls_in(stretch.graph))):
+            if found := verdict(node, context) or _refusal(node, backend):
+                self._refused[node] = found
+        self._start_round()
+
+    def finish(self) -> Layout:
+        for rounds_left in reversed(range(_MAX_ROUNDS)):
+            while self._started:
+                self._settle(self._started.pop(0), self.search and rounds_left > 0)
+            members = (node for piece in self._unbuilt() for node in piece.members)
+            if not rounds_left or all(node in self._refused for node in members):
+                break
+            self._start_round()
+        return self._layout()
+
+    def _unbuilt(self) -> list[Piece]:
+        return [piece for piece in self._partition.pieces if tuple(piece.members) not in self._done]
+
+    def _refuse(self, piece: Piece, failure: Failure) -> None:
+        self._refused.update(dict.fromkeys(piece.members, failure))
+
+    def _start_round(self) -> None:
+        graph, device = self.stretch.graph, self._context.device
+        self._partition = Partition(graph, lambda node: node not in self._refused, device)
+        self._started: list[_Started] = []
+        pending = self._unbuilt()
+        for piece, part in zip(pending, self.stretch.inside(pending)):
+            self._start(piece, part)
+
+    def _start(self, piece: Piece, part: Part) -> None:
+        context = self._context
+        if len(piece.computing) < context.config.min_block_size:
+            return self._refuse(piece, (Reason.TOO_SMALL, f"{len(piece.computing)} computing ops"))
+        if not part.samples:
+            return self._refuse(piece, (Reason.NO_SAMPLE, ""))
+        if context.seconds_left <= 0:
+            return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
+        name, tolerance = context.name(self.backend.name), context.tolerance(piece.graph)
+        finish: Callable[[], Built]
+        if context.dry_run:
+            finish = partial(Built, _StandIn(piece.graph))
+        else:
+            context.steps.show(f"Preparing {name}")
+            finish = start_checked(self.backend, part, name, tolerance, context.config.dump_dir)
+        return self._started.append(_Started(name, piece, part, tolerance, finish))
+
+    def _settle(self, started: _Started, search: bool) -> None:
+        """Finishes the build, or else refuses some or all of the piece's nodes."""
+        (name, piece, part, tolerance, finish), context = started, self._context
+        if context.seconds_left <= 0 and not self.backend.builds_in_background:
+            return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
+        context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
+        built = finish()
+        failure, culprits = built.failure, None
+        if failure and search and self.backend.builds_quickly:
+            context.steps.show(f"Searching {name} for the op at fault")
+            searcher = CulpritSearch(self.backend, part, tolerance)
+            if failure[0] is Reason.DISAGREES and searcher.differs_by_ties_alone():
+                failure = None
+            else:
+                culprits = {piece.original.get(n): why for n, why in searcher.run(failure).items()}
+        if failure is None:
+            seen = [list(map(list, each)) for each in dict.fromkeys(map(shapes_of, part.samples))]
+            self._done[tuple(piece.members)] = _Done(name, built, seen)
+            return None
+        if context.config.dump_dir is not None:
+            write_failure(context.config.dump_dir, name, self.backend, part, tolerance, failure)
+            context.session.plan.failed.append(name)
+        if culprits is None:
+            return self._refuse(piece, failure)
+        return self._refused.update({n: why for n, why in culprits.items() if n is not None})
+
+    def _layout(self) -> Layout:
+        stretch, refused = self.stretch, self._refused
+        pieces = [piece for piece in self._partition.pieces if tuple(piece.members) in self._done]
+        outcomes = [self._done[tuple(piece.members)] for piece in pieces]
+        for piece, outcome in zip(pieces, outcomes):
+            source = Source(piece.graph, stretch.graph, stretch.bounds)
+            self._context.session.sources[outcome.name] = source
+        left = [node for node in calls_in(stretch.graph) if node in refused and is_computing(node)]
+        return Layout(
+            self.label,
+            self._partition.stitch(pieces),
+            [outcome.built.engine for outcome in outcomes if outcome.built.engine is not None],
+            [_cluster(p, o, self.backend, stretch.bounds) for p, o in zip(pieces, outcomes)],
+            [fallback(node, *refused[node]) for node in left],
+        )
 
 
 def _refusal(node: fx.Node, backend: Backend) -> Failure | None:
@@ -106,50 +181,6 @@ def _refusal(node: fx.Node, backend: Backend) -> Failure | None:
         return Reason.UNSUPPORTED, "its result is always empty"
     cause = None if is_scalar(node) else backend.refusal(node)
     return (Reason.UNSUPPORTED, cause) if cause else None
-
-
-def _build(
-    piece: Piece,
-    part: Part,
-    backend: Backend,
-    context: Context,
-    refused: dict[fx.Node, Failure],
-    search: bool,
-) -> _Done | None:
-    """Builds the piece, or else adds some or all of its nodes to `refused`."""
-    failure: Failure | None = None
-    if len(piece.computing) < context.config.min_block_size:
-        failure = Reason.TOO_SMALL, f"{len(piece.computing)} computing ops"
-    elif not part.samples:
-        failure = Reason.NO_SAMPLE, ""
-    elif context.seconds_left <= 0:
-        failure = Reason.OUT_OF_TIME, ""
-    else:
-        name, tolerance = context.name(backend.name), context.tolerance(piece.graph)
-        shapes = dict.fromkeys(map(shapes_of, part.samples))
-        seen = [list(map(list, each)) for each in shapes]
-        if context.dry_run:
-            return _Done(name, Built(_StandIn(piece.graph)), seen)
-        context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
-        built = build_checked(backend, part, name, tolerance, context.config.dump_dir)
-        if built.failure is None:
-            return _Done(name, built, seen)
-        failure = built.failure
-        culprits = None
-        if search and backend.builds_quickly:
-            context.steps.show(f"Searching {name} for the op at fault")
-            searcher = CulpritSearch(backend, part, tolerance)
-            if failure[0] is Reason.DISAGREES and searcher.differs_by_ties_alone():
-                return _Done(name, built, seen)
-            culprits = {piece.original.get(n): why for n, why in searcher.run(failure).items()}
-        if context.config.dump_dir is not None:
-            write_failure(context.config.dump_dir, name, backend, part, tolerance, failure)
-            context.session.plan.failed.append(name)
-        if culprits is not None:
-            refused.update({node: why for node, why in culprits.items() if node is not None})
-            return None
-    refused.update(dict.fromkeys(piece.members, failure))
-    return None
 
 
 def _cluster(piece: Piece, done: _Done, backend: Backend, bounds: list[Bounds]) -> Cluster:

@@ -15,7 +15,7 @@ from blade_opt.ir.sizes import ranges_of
 from blade_opt.pipeline.building import Inputs, Part
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.forms import Forms
-from blade_opt.pipeline.layouts import lay_out, torch_layout
+from blade_opt.pipeline.layouts import Draft, torch_layout
 from blade_opt.plan import Placement, Reason
 from blade_opt.runtime.cuda_graphs import GraphStore
 from blade_opt.runtime.session import Miss
@@ -76,24 +76,42 @@ def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
 def _candidates(
     part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
-    layouts: list[Layout] = []
-    for backend in context.backends:
-        if layouts and not _is_worth_trying(backend, part, timed, [plain, *layouts], context):
-            continue
-        # A search takes many builds, and gains little once a backend has taken everything.
-        search = all(layout.fallbacks for layout in layouts)
-        for label, form in forms.for_backend(backend).items():
-            if layouts and not any(backend.could_gain(form.graph, at) for at in timed.values()):
-                context.session.plan.note(f"{label} was not tried where it has little to fuse.")
-                continue
-            attempt: Part | None = form
-            while attempt is not None:
-                layout = _checked(
-                    lay_out(attempt, backend, label, context, search), attempt, part, context
-                )
-                attempt = forms.with_less_lowered(backend, attempt) if _disagrees(layout) else None
-            layouts.append(layout)
-    return layouts
+    """The first backend, which shows whether others are worth it; then those, side by side."""
+    if not context.backends:
+        return []
+    first, *later = context.backends
+    wanted = [(form, first, label) for label, form in forms.for_backend(first).items()]
+    layouts = _side_by_side(wanted, part, forms, context, search=True)
+    wanted = []
+    for backend in later:
+        if _is_worth_trying(backend, part, timed, [plain, *layouts], context):
+            for label, form in forms.for_backend(backend).items():
+                if any(backend.could_gain(form.graph, at) for at in timed.values()):
+                    wanted.append((form, backend, label))
+                else:
+                    context.session.plan.note(f"{label} was not tried where it has little to fuse.")
+    # A search takes many builds, and gains little once a backend has taken everything.
+    search = all(layout.fallbacks for layout in layouts)
+    return layouts + _side_by_side(wanted, part, forms, context, search)
+
+
+def _side_by_side(
+    wanted: list[tuple[Part, Backend, str]],
+    part: Part,
+    forms: Forms,
+    context: Context,
+    search: bool,
+) -> list[Layout]:
+    def finished(draft: Draft) -> Layout:
+        return _checked(draft.finish(), draft.stretch, part, context)
+
+    in_turn = sorted(wanted, key=lambda each: each[1].builds_in_background)
+    drafts = [Draft(*each, context, search) for each in in_turn]
+    layouts = {draft.label: finished(draft) for draft in drafts}
+    for form, backend, label in wanted:
+        while _disagrees(layouts[label]) and (less := forms.with_less_lowered(backend, form)):
+            form, layouts[label] = less, finished(Draft(less, backend, label, context, search))
+    return [layouts[label] for *_, label in wanted]
 
 
 def _disagrees(layout: Layout) -> bool:

@@ -14,7 +14,6 @@ from blade_opt.backends.base import Backend, BuildError, Job
 from blade_opt.backends.onnx.dialect import ConversionError, Dialect
 from blade_opt.backends.onnx.model import OnnxModel, to_onnx
 from blade_opt.ir.nodes import is_constant, tensors_in, value
-from blade_opt.passes.arithmetic import tf32_use
 from blade_opt.passes.partition import can_take_scalars, extract_alone
 from blade_opt.runtime.engine import Engine
 
@@ -54,28 +53,30 @@ class OnnxBackend(Backend):
 
     def _ask(self, node: fx.Node) -> str | None:
         try:
-            model = self._convert(extract_alone(node, self.device).graph)
+            model = self.convert(extract_alone(node, self.device).graph)
             with tempfile.TemporaryDirectory() as folder:
                 self.parse(model.write(Path(folder, "op.onnx")))
         except BuildError as error:
             return str(error)
         return None
 
-    def _convert(self, graph: fx.Graph) -> OnnxModel:
+    def convert(self, graph: fx.Graph) -> OnnxModel:
         try:
             return to_onnx(graph, self.dialect)
         except ConversionError as error:
             raise BuildError(str(error)) from error
 
     def build(self, job: Job) -> Engine:
-        model = self._convert(job.graph)
+        return self.build_converted(self.convert(job.graph), job)
+
+    def build_converted(self, model: OnnxModel, job: Job) -> Engine:
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             path = model.write(Path(job.dump or folder, f"{job.name}.onnx"))
             engine = self.build_model(path, job)
         engine.source = {
             "graph": model.proto.SerializeToString(),
             "weights": model.weights,
-            "tf32": all(tf32_use(job.graph) or [False]),
+            "tf32": job.allows_tf32,
         }
         return engine
 

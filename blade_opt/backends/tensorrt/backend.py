@@ -1,5 +1,9 @@
 """TensorRT as a backend."""
 
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,9 +15,10 @@ from blade_opt.backends.onnx.differences import TENSORRT
 from blade_opt.backends.tensorrt.builder import Builder, profiles_for
 from blade_opt.backends.tensorrt.engine import TensorRTEngine
 from blade_opt.backends.tensorrt.library import load_library
-from blade_opt.passes.arithmetic import tf32_use
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
+
+_builders = threading.BoundedSemaphore(min(8, os.cpu_count() or 1))
 
 
 class TensorRT(OnnxBackend):
@@ -27,6 +32,7 @@ class TensorRT(OnnxBackend):
         super().__init__(device)
         self._library = load_library()
         self.stalls_on_new_shapes = self._library.is_rtx
+        self.builds_in_background = self._library.is_rtx  # the other package times kernels
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
         with torch.cuda.device(device):
             self._builder = Builder(self._library)
@@ -34,11 +40,31 @@ class TensorRT(OnnxBackend):
     def parse(self, path: Path) -> None:
         self._builder.parse(path)
 
+    def start(self, job: Job) -> Callable[[], Engine]:
+        """Converts now, since that traces. TensorRT then works without Python's lock."""
+        if not self.builds_in_background:
+            return super().start(job)
+        model, worker = self.convert(job.graph), ThreadPoolExecutor(1)
+        torch.cuda.current_stream(self.device).synchronize()  # the worker has another
+
+        def build() -> Engine:
+            with _builders:
+                engine = self.build_converted(model, job)
+            torch.cuda.current_stream(self.device).synchronize()
+            return engine
+
+        def finish() -> Engine:
+            worker.shutdown()  # while a second thread lives, calls capture no CUDA graphs
+            return built.result()
+
+        built = worker.submit(build)
+        worker.shutdown(wait=False)
+        return finish
+
     def build_model(self, path: Path, job: Job) -> Engine:
         profiles = profiles_for(job.ranges)
-        allowed = tf32_use(job.graph)
-        with torch.cuda.device(self.device):
-            plan = self._builder.build(path, profiles, allow_tf32=bool(allowed) and all(allowed))
+        with torch.cuda.device(self.device):  # a builder serves one thread
+            plan = Builder(self._library).build(path, profiles, job.allows_tf32)
         engine = TensorRTEngine(self._library, plan, profiles, self.device)
         try:
             engine.prepare()

@@ -11,13 +11,19 @@ from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 _LOG2E = tl.constexpr(1.4426950408889634)
 
 
-@triton.jit(do_not_specialize=["queries", "keys"])
+@triton.jit
+def _rounded(scores, out, LITERAL: tl.constexpr):
+    """Separate ops round their results, which decides a row where each key has a huge mask."""
+    return scores.to(out.dtype.element_ty).to(tl.float32) if LITERAL else scores
+
+
+@triton.jit(do_not_specialize=["queries", "keys", "biases"])
 def _attention(
     query, key, value, bias, out, queries, keys, heads, scale,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
-    b_batch, b_head, b_row, padded_keys,
-    BIASED: tl.constexpr, CAUSAL: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr,
-    KEYS: tl.constexpr, OVERLAP: tl.constexpr,
+    b_batch, b_head, b_row, biases, padded_keys,
+    BIASED: tl.constexpr, CAUSAL: tl.constexpr, LITERAL: tl.constexpr, WIDTH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(queries, ROWS)
     tile, pair = tl.program_id(0) % tiles, tl.program_id(0) // tiles
@@ -26,6 +32,7 @@ def _attention(
     safe_row = tl.minimum(row, queries - 1)
     key += batch * k_batch + head * k_head + channel[:, None]
     value += batch * v_batch + head * v_head + channel[None, :]
+    bias += batch % biases * b_batch + head * b_head + safe_row[:, None] * b_row
     wait_for_inputs(OVERLAP)
     asked = tl.load(query + batch * q_batch + head * q_head + safe_row[:, None] * q_row + channel)
     highest = tl.full((ROWS,), float("-inf"), tl.float32)
@@ -34,10 +41,10 @@ def _attention(
     for start in range(0, end, KEYS):
         at = start + tl.arange(0, KEYS)
         scores = tl.dot(asked, tl.load(key + at[None, :] * k_row, (at < keys)[None, :], other=0.0))
-        scores *= scale
+        scores = _rounded(_rounded(scores, out, LITERAL) * scale, out, LITERAL)
         if BIASED:
-            terms = bias + batch * b_batch + head * b_head + safe_row[:, None] * b_row + at[None, :]
-            scores += tl.load(terms, (at < padded_keys)[None, :], other=float("-inf"))
+            scores += tl.load(bias + at[None, :], (at < padded_keys)[None, :], other=float("-inf"))
+            scores = _rounded(scores, out, LITERAL)
         else:
             scores = tl.where((at < keys)[None, :], scores, float("-inf"))
         if CAUSAL:
@@ -49,7 +56,9 @@ def _attention(
         held = tl.load(value + at[:, None] * v_row, (at < keys)[:, None], other=0.0)
         total = tl.dot(shares.to(held.dtype), held, total * decay[:, None])
         mass, highest = mass * decay + tl.sum(shares, 1), raised
-    total *= (1 / tl.where(mass == 0, 1.0, mass))[:, None]  # a fully masked row gives zeros
+    if not LITERAL:  # a fully masked row gives zeros, where a softmax gives NaN
+        mass = tl.where(mass == 0, 1.0, mass)
+    total *= (1 / mass)[:, None]
     places = ((batch * queries + row[:, None]) * heads + head) * WIDTH + channel[None, :]
     tl.store(out + places, total.to(out.dtype.element_ty), (row < queries)[:, None])
 
@@ -71,6 +80,7 @@ def attention(
     bias: torch.Tensor | None,
     causal: bool,
     scale: float,
+    literal: bool = False,
 ) -> torch.Tensor:
     rows, keys, warps, stages = tile
     batch, heads, queries, width = query.shape
@@ -80,9 +90,11 @@ def attention(
         _attention,
         (triton.cdiv(queries, rows) * batch * heads,),
         *(query, key, value, terms, out, queries, key.shape[2], heads, scale),
-        *(*_strides(query), *_strides(key), *_strides(value), *_strides(terms), terms.shape[3]),
+        *(*_strides(query), *_strides(key), *_strides(value), *_strides(terms)),
+        *(terms.shape[0], terms.shape[3]),
         BIASED=bias is not None,
         CAUSAL=causal,
+        LITERAL=literal,
         WIDTH=width,
         ROWS=rows,
         KEYS=keys,

@@ -4,10 +4,18 @@ import torch
 import triton
 import triton.language as tl
 
-from blade_opt.kernels.tiles import MOST_PARTS
+from blade_opt.kernels.tiles import GATED, MOST_PARTS
 from blade_opt.kernels.triton.launch import aligned, in_grains, launch, saturated, wait_for_inputs
 
-ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu")
+_ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish")
+
+
+def activation_number(activation: str) -> int:
+    return _ACTIVATIONS.index(activation.removeprefix(GATED))
+
+
+def columns_per_result(activation: str) -> int:
+    return 1 + activation.startswith(GATED)
 
 
 @triton.jit
@@ -29,7 +37,18 @@ def activate(values, activation, BITS: tl.constexpr):
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
     elif activation == 4:
         values *= tl.sigmoid(values)
+    elif activation >= 5:
+        level = tl.where(activation == 5, values, values + 3)
+        level = tl.where(level < 0, 0.0, tl.where(level > 6, 6.0, level))
+        values = tl.where(activation == 5, level, values * level * (1 / 6))
     return values
+
+
+@triton.jit
+def gated(pairs, activation):
+    """Half as many columns: each even one, activated, times the odd one after it."""
+    gates, values = tl.split(tl.reshape(pairs, pairs.shape[0], pairs.shape[1] // 2, 2))
+    return activate(gates, activation, 16) * values
 
 
 @triton.jit
@@ -56,15 +75,21 @@ def sum_of_parts(source, places, valid, count, parts, MOST: tl.constexpr):
 )
 def _finish(
     source, bias, residual, out, rows, columns, GRAIN: tl.constexpr, parts, has_bias, has_residual,
-    activation, out_scale, MOST: tl.constexpr, BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
+    activation, out_scale, PER: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ):  # fmt: skip
     columns *= GRAIN
-    places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    valid = places < rows * columns
-    shift = tl.load(bias + places % columns, has_bias != 0, 0).to(tl.float32)
+    places = tl.program_id(0) * BLOCK * PER + tl.arange(0, BLOCK * PER)[None, :]
+    count = rows * columns * PER
+    shift = tl.load(bias + places % (columns * PER), has_bias != 0, 0).to(tl.float32)
     wait_for_inputs(OVERLAP)
-    total = sum_of_parts(source, places, valid, rows * columns, parts, MOST) + shift
-    store(total, places, valid, residual, out, has_residual, activation, out_scale)
+    total = sum_of_parts(source, places, places < count, count, parts, MOST) + shift
+    if PER == 2:
+        total, activation = gated(total, activation), 0
+        places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    store(
+        total, places, places < rows * columns, residual, out, has_residual, activation, out_scale
+    )
 
 
 def finish(
@@ -79,14 +104,17 @@ def finish(
     """`source` is a library's product, or has one more dimension for the parts of ours."""
     source, in_parts = aligned(source), source.dim() > out.dim()
     block, spare = 512 if in_parts else 2048, out if in_parts else source
+    per = columns_per_result(activation)
     launch(
         _finish,
         (triton.cdiv(out.numel(), block),),
         *(source, spare if bias is None else bias),
         *(spare if residual is None else aligned(residual), out),
-        *(out.numel() // columns, *in_grains(columns, out.dtype), source.numel() // out.numel()),
+        *(out.numel() // columns, *in_grains(columns, out.dtype)),
+        source.numel() // out.numel() // per,
         *(int(bias is not None), int(residual is not None)),
-        *(ACTIVATIONS.index(activation), out_scale),
+        *(activation_number(activation), out_scale),
+        PER=per,
         MOST=MOST_PARTS if in_parts else 1,
         BLOCK=block,
     )

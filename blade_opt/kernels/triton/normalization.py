@@ -1,4 +1,4 @@
-"""Layer norm of a sum, in one pass over memory."""
+"""Layer norm or RMS norm of a sum, in one pass over memory."""
 
 import torch
 import triton
@@ -18,7 +18,8 @@ def _add_norm(
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS))[:, None]
     column = tl.broadcast_to(tl.arange(0, BLOCK)[None, :], ROWS, BLOCK)
     valid, places = (row < rows) & (column < width), row * width + column
-    gain, shift = tl.load(weight + column, valid), tl.load(bias + column, valid)
+    gain = tl.load(weight + column, valid)
+    shift = 0.0 if bias is None else tl.load(bias + column, valid)
     start = 0.0 if source_bias is None else tl.load(source_bias + column, valid, other=0.0)
     wait_for_inputs(OVERLAP)
     total = sum_of_parts(source, places, valid, rows * width, parts, MOST)
@@ -30,9 +31,10 @@ def _add_norm(
     if KEEPS_SUM:
         tl.store(summed + places, total, valid)
     total = total.to(tl.float32)
-    centered = tl.where(valid, total - tl.sum(total, 1, keep_dims=True) / width, 0.0)
-    variance = tl.sum(centered * centered, 1, keep_dims=True) / width
-    result = centered * tl.rsqrt(variance + eps) * gain + shift
+    if bias is not None:
+        total = tl.where(valid, total - tl.sum(total, 1, keep_dims=True) / width, 0.0)
+    variance = tl.sum(total * total, 1, keep_dims=True) / width
+    result = total * tl.rsqrt(variance + eps) * gain + shift
     tl.store(normed + places, result, valid)
     if NARROWS:
         tl.store(
@@ -46,7 +48,7 @@ def add_norm(
     source: torch.Tensor,
     residual: torch.Tensor | None,
     weight: torch.Tensor,
-    bias: torch.Tensor,
+    bias: torch.Tensor | None,
     eps: float,
     keep_sum: bool,
     fp8_scale: float,

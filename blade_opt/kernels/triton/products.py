@@ -1,17 +1,24 @@
 """A matrix product or channels-last convolution, with bias, residual and activation fused in."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 
 from blade_opt.kernels.tiles import FEW_CHANNELS, Tile
-from blade_opt.kernels.triton.endings import ACTIVATIONS, finish, store
+from blade_opt.kernels.triton.endings import (
+    activation_number,
+    columns_per_result,
+    finish,
+    gated,
+    store,
+)
 from blade_opt.kernels.triton.launch import aligned, in_grains, launch, wait_for_inputs
 
 _GEOMETRY = "height width out_height out_width taps_x taps stride_y stride_x pad_y pad_x"
-_VARYING = "rows columns depth has_bias has_residual activation"
+_VARYING = "rows columns depth second_depth has_bias has_residual activation"
 _GROUP = tl.constexpr(8)  # row tiles that run together, so that they share weights in the cache
 
 
@@ -19,12 +26,13 @@ _GROUP = tl.constexpr(8)  # row tiles that run together, so that they share weig
 def _product(
     source, weight, bias, residual, out, rows,
     columns, COLUMN_GRAIN: tl.constexpr, depth, DEPTH_GRAIN: tl.constexpr,
-    has_bias, has_residual, activation, scale, out_scale,
+    second, second_weight, second_depth, has_bias, has_residual, activation, scale, out_scale,
     height, width, out_height, out_width, taps_x, taps, stride_y, stride_x, pad_y, pad_x,
     WINDOWED: tl.constexpr, FEW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, PER: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
-    columns, depth = columns * COLUMN_GRAIN, depth * DEPTH_GRAIN
+    results, depth = columns * COLUMN_GRAIN, depth * DEPTH_GRAIN
+    columns, second_depth = results * PER, second_depth * DEPTH_GRAIN
     per_group = _GROUP * tl.cdiv(columns, COLUMNS)
     first = tl.program_id(0) // per_group * _GROUP
     in_group, place = tl.minimum(tl.cdiv(rows, ROWS) - first, _GROUP), tl.program_id(0) % per_group
@@ -35,18 +43,19 @@ def _product(
         steps = tl.cdiv(taps * FEW, DEPTH)
     else:
         per_tap = tl.cdiv(depth, DEPTH)
-        steps = taps * per_tap
+        steps = taps * per_tap + (0 if second is None else tl.cdiv(second_depth, DEPTH))
     share = tl.cdiv(steps, tl.num_programs(1))
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, steps)
     weights = weight + (column % columns)[None, :] * (depth * taps)
     shift = tl.load(bias + column, (column < columns) & (has_bias != 0), 0).to(tl.float32)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
+    image = (row % rows // (out_height * out_width))[:, None]
+    top = (row // out_width % out_height * stride_y - pad_y)[:, None]
+    left = (row % out_width * stride_x - pad_x)[:, None]
+    corner = (image * height + top) * width + left
     if WINDOWED:
-        image = (row % rows // (out_height * out_width))[:, None]
-        top = (row // out_width % out_height * stride_y - pad_y)[:, None]
-        left = (row % out_width * stride_x - pad_x)[:, None]
-        corner = ((image * height + top) * width + left) * depth
+        corner *= depth
         wait_for_inputs(OVERLAP)
         for step in range(begin, end):
             if FEW:
@@ -64,76 +73,96 @@ def _product(
             total = tl.dot(given, held, total)
     else:
         starts = source + (row % rows)[:, None] * depth
+        if second is not None:
+            second += corner * second_depth
+            second_weight += (column % columns)[None, :] * second_depth
         wait_for_inputs(OVERLAP)
         for step in range(begin, end):
-            at = step * DEPTH + tl.arange(0, DEPTH)
-            given = tl.load(starts + at[None, :], (at < depth)[None, :], other=0.0)
-            held = tl.load(weights + at[:, None], (at < depth)[:, None], other=0.0)
+            own, inputs, factors, limit = step, starts, weights, depth
+            if second is not None:  # one loop over both, so that loads stay ahead
+                late = step >= per_tap
+                own, limit = (
+                    tl.where(late, step - per_tap, step),
+                    tl.where(late, second_depth, depth),
+                )
+                inputs = tl.where(late, second, starts)
+                factors = tl.where(late, second_weight, weights)
+            at = own * DEPTH + tl.arange(0, DEPTH)
+            given = tl.load(inputs + at[None, :], (at < limit)[None, :], other=0.0)
+            held = tl.load(factors + at[:, None], (at < limit)[:, None], other=0.0)
             total = tl.dot(given, held, total)
-    places = (tl.program_id(1) * rows + row[:, None]) * columns + column[None, :]
-    valid = (row < rows)[:, None] & (column < columns)[None, :]
     total = total * scale + shift[None, :]
+    if PER == 2:
+        total, activation = gated(total, activation), 0
+        column = place // in_group * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+    places = (tl.program_id(1) * rows + row[:, None]) * results + column[None, :]
+    valid = (row < rows)[:, None] & (column < results)[None, :]
     store(total, places, valid, residual, out, has_residual, activation, out_scale)
+
+
+class Operands(NamedTuple):
+    """All tensors are dense with channels last."""
+
+    source: torch.Tensor
+    weight: torch.Tensor
+    window: Sequence[int] | None = None  # the values that _GEOMETRY names
+    # The source and weight of a pointwise convolution to add. The window is then its own.
+    second: tuple[torch.Tensor, torch.Tensor] | None = None
+    scale: float = 1.0
 
 
 def product(
     tile: Tile,
-    source: torch.Tensor,
-    weight: torch.Tensor,
+    operands: Operands,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     out: torch.Tensor,
     activation: str,
-    window: Sequence[int] | None = None,
-    scales: tuple[float, float] = (1.0, 1.0),
+    out_scale: float = 1.0,
 ) -> torch.Tensor:
-    """All tensors are dense with channels last. `window` is the values that _GEOMETRY names."""
     if not tile.fill:
-        return _launch(tile, 1, source, weight, bias, residual, out, activation, window, scales)
-    parts = product_in_parts(tile, source, weight, out.shape, window, scales[0])
-    return finish(parts, len(weight), bias, residual, out, activation, scales[1])
+        return _launch(tile, 1, operands, bias, residual, out, activation, out_scale)
+    per = columns_per_result(activation)
+    parts = product_in_parts(tile, operands, torch.Size((*out.shape[:-1], out.shape[-1] * per)))
+    return finish(parts, len(operands.weight) // per, bias, residual, out, activation, out_scale)
 
 
-def product_in_parts(
-    tile: Tile,
-    source: torch.Tensor,
-    weight: torch.Tensor,
-    shape: torch.Size,
-    window: Sequence[int] | None = None,
-    scale: float = 1.0,
-) -> torch.Tensor:
+def product_in_parts(tile: Tile, operands: Operands, shape: torch.Size) -> torch.Tensor:
     """In fp32, the product over each part of the depth. Their sum is a result of this shape."""
-    parts = tile.parts(shape.numel() // len(weight), weight)
-    out = source.new_empty((parts, *shape), dtype=torch.float32)
-    return _launch(tile, parts, source, weight, None, None, out, "", window, (scale, 1.0))
+    parts = tile.parts(shape.numel() // len(operands.weight), operands.weight)
+    out = operands.source.new_empty((parts, *shape), dtype=torch.float32)
+    return _launch(tile, parts, operands, None, None, out, "", 1.0)
 
 
 def _launch(
     tile: Tile,
     parts: int,
-    source: torch.Tensor,
-    weight: torch.Tensor,
+    operands: Operands,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     out: torch.Tensor,
     activation: str,
-    window: Sequence[int] | None,
-    scales: tuple[float, float],
+    out_scale: float,
 ) -> torch.Tensor:
-    columns, depth = weight.shape[:2]
+    source, weight, window, second, scale = operands
+    per, depth = columns_per_result(activation), weight.shape[1]
+    columns = len(weight) // per
     rows, spare = out.numel() // columns // parts, out if bias is None else bias
+    depths = in_grains(depth, source.dtype)
+    added = (aligned(second[0]), second[1], second[1].shape[1] // depths[1]) if second else None
     launch(
         _product,
         (tile.needed(rows, weight), parts),
         *(aligned(source), weight, spare, spare if residual is None else aligned(residual), out),
-        *(rows, *in_grains(columns, out.dtype), *in_grains(depth, source.dtype)),
+        *(rows, *in_grains(columns, out.dtype), *depths, *(added or (None, None, 0))),
         *(int(bias is not None), int(residual is not None)),
-        *(ACTIVATIONS.index(activation), *scales, *(window or (1,) * 10)),
-        WINDOWED=window is not None,
-        FEW=depth if window and depth in FEW_CHANNELS else 0,
+        *(activation_number(activation), scale, out_scale, *(window or (1,) * 10)),
+        WINDOWED=bool(window and not second),
+        FEW=depth if window and not second and depth in FEW_CHANNELS else 0,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth * 2 // source.dtype.itemsize,
+        PER=per,
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.kernels.triton.endings import ACTIVATIONS, activate
+from blade_opt.kernels.triton.endings import activate, activation_number, columns_per_result, gated
 from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 
 _MAX_PART = 1024  # of the depth; sizes must be powers of 2, so a depth of 768 is three parts
@@ -20,7 +20,7 @@ _LEAST_DOT_DEPTH = 16
 def _thin_product(
     source, weight, bias, residual, out, rows, columns, has_bias, has_residual, activation,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr, PART: tl.constexpr, PARTS: tl.constexpr,
-    WARPS: tl.constexpr, OVERLAP: tl.constexpr,
+    WARPS: tl.constexpr, PER: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     depth: tl.constexpr = PART * PARTS
     column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
@@ -56,7 +56,12 @@ def _thin_product(
         for part in tl.static_range(PARTS):
             sums = tl.dot(given[part], held[part], sums)
         total += tl.sum(sums, 0)
-    tl.store(out + places, activate(total, activation, 32).to(out.dtype.element_ty), valid)
+    if PER == 2:
+        column = tl.program_id(0) * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
+        total, places = gated(total, activation), row[:, None] * (columns // 2) + column[None, :]
+    else:
+        total = activate(total, activation, 32)
+    tl.store(out + places, total.to(out.dtype.element_ty), valid)
 
 
 def thin_product(
@@ -74,12 +79,13 @@ def thin_product(
     too_many = depth > _MAX_PARTS * part or tile_columns * depth > _MAX_HELD_PER_THREAD * 32 * warps
     if too_many or columns % tile_columns or part < _LEAST_DOT_DEPTH * warps:
         raise NotImplementedError
-    rows, out = source.numel() // depth, source.new_empty(*source.shape[:-1], columns)
+    per = columns_per_result(activation)
+    rows, out = source.numel() // depth, source.new_empty(*source.shape[:-1], columns // per)
     launch(
         _thin_product, (columns // tile_columns, triton.cdiv(rows, tile_rows)),
         aligned(source.contiguous()), weight, out if bias is None else bias,
         out if residual is None else aligned(residual.contiguous()), out, rows, columns,
-        int(bias is not None), int(residual is not None), ACTIVATIONS.index(activation),
-        tile_rows, tile_columns, part, depth // part, warps, num_warps=warps,
+        int(bias is not None), int(residual is not None), activation_number(activation),
+        tile_rows, tile_columns, part, depth // part, warps, per, num_warps=warps,
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.kernels.triton.endings import ACTIVATIONS, store
+from blade_opt.kernels.triton.endings import activation_number, store
 from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 
 _SIZES = "pixels octets height width out_height out_width pad_y pad_x stride_x"
@@ -82,7 +82,7 @@ def window(
         aligned(source), weight, out if bias is None else bias,
         out if residual is None else aligned(residual), out, pixels, channels // 8,
         *source.shape[2:], out_height, out_width, *padding, stride[1],
-        int(bias is not None), int(residual is not None), ACTIVATIONS.index(activation),
+        int(bias is not None), int(residual is not None), activation_number(activation),
         *size, stride[0], strip, _PIXELS, _CHANNELS,
     )  # fmt: skip
     return out

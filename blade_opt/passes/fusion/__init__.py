@@ -5,24 +5,33 @@ from collections.abc import Callable
 from torch import fx
 
 from blade_opt.ir.nodes import copy_graph, remove_dead
+from blade_opt.passes.fold_constants import fold_constants
 from blade_opt.passes.fusion.attention import fuse_attention
 from blade_opt.passes.fusion.batch_norm import fold_batch_norms
-from blade_opt.passes.fusion.convolutions import fuse_convolutions, fuse_pools
+from blade_opt.passes.fusion.convolutions import fuse_convolutions, fuse_pools, fuse_shortcuts
 from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization
-from blade_opt.passes.fusion.gelu import recognize_gelu
-from blade_opt.passes.fusion.layer_norm import fuse_layer_norms, fuse_linears_into_norms
+from blade_opt.passes.fusion.formulas import recognize_gelu, recognize_rms_norms
 from blade_opt.passes.fusion.linears import (
     fuse_linears,
+    merge_gates,
     merge_linears,
     respell_as_linears,
     unflatten_linears,
 )
+from blade_opt.passes.fusion.norms import fuse_linears_into_norms, fuse_norms
+from blade_opt.passes.fusion.written_attention import fuse_written_attention
+
+
+def fold_biases(graph: fx.Graph) -> None:
+    """Attention pads its bias, which may be fixed."""
+    fold_constants(graph, keep=lambda node: bool(node.meta.get("kept")))
+
 
 PASSES = (
     *(fold_batch_norms, fuse_convolutions, respell_as_linears, unflatten_linears),
-    *(merge_linears, fuse_linears, recognize_gelu),
-    *(fuse_attention, fuse_layer_norms, fuse_endings, fuse_quantization),
-    *(fuse_pools, fuse_linears_into_norms),
+    *(recognize_gelu, recognize_rms_norms, merge_gates, merge_linears, fuse_linears),
+    *(fuse_attention, fuse_written_attention, fuse_norms, fuse_endings, fuse_quantization),
+    *(fuse_pools, fuse_shortcuts, fuse_linears_into_norms, fold_biases),
 )
 
 

@@ -28,11 +28,11 @@ def fuse_attention(graph: fx.Graph) -> None:
         parts, mask = [given[key] for key in ("query", "key", "value")], given["attn_mask"]
         if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
             mask = None
-        if is_random(node) or not _is_plain(value(parts), value(mask), given["scale"]):
+        if is_random(node) or not is_plain(value(parts), value(mask), given["scale"]):
             continue
         with graph.inserting_before(node):
             if mask is not None and mask not in biases:
-                biases[mask] = _bias(graph, node, mask)
+                biases[mask] = emit_bias(graph, node, mask)
             scale = (
                 1 / math.sqrt(value(node).shape[-1]) if given["scale"] is None else given["scale"]
             )
@@ -46,7 +46,7 @@ def _masks_nothing(mask: torch.Tensor) -> bool:
     return bool(mask.all() if mask.dtype == torch.bool else not mask.any())
 
 
-def _is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object) -> bool:
+def is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object) -> bool:
     query, key, values = map(sizes_of, parts)
     if not (len(query) == 4 and key == values and query[:2] == key[:2] and query[3].is_Integer):
         return False
@@ -54,7 +54,7 @@ def _is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: objec
     return fits and isinstance(scale, float | None)
 
 
-def _bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
+def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     dtype, keys = value(node).dtype, value(mask).shape[3]
     if value(mask).dtype == torch.bool:
         never = masked_score(value(node).device, dtype, int(value(node).shape[3]))

@@ -9,14 +9,16 @@ from torch.nn.functional import pad
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.convolutions import (
+    channels_last,
     conv,
+    conv_sum,
     global_mean,
     is_depthwise,
     max_pool,
     pad_channels,
 )
 from blade_opt.kernels.tiles import FEW_CHANNELS
-from blade_opt.passes.fusion.matching import absorb, calls_of, constants, is_call
+from blade_opt.passes.fusion.matching import absorb, calls_of, constants, is_call, only_user
 
 _LONGEST_SUMMED_SIDE = 28
 
@@ -39,17 +41,13 @@ def fuse_convolutions(graph: fx.Graph) -> None:
         source, weight, dense = given["input"], held[0], given["groups"] == 1
         with graph.inserting_before(node):
             if not _are_plain(given["dilation"], stride, padding):
-                node.update_arg(1, emit_constant(graph, node, _channels_last(weight)))
+                node.update_arg(1, emit_constant(graph, node, channels_last(weight)))
             elif dense and padding == [0, 0] and _tiles_exactly(value(source), weight, stride):
                 absorb(_as_linear(graph, node, given, weight), node)
             else:
                 operands = _operands(graph, node, source, weight, dense)
                 rest = (given["bias"], None, "", stride, padding)
                 absorb(emit(graph, node, conv, *operands, *rest), node)
-
-
-def _channels_last(weight: torch.Tensor) -> torch.Tensor:
-    return weight.contiguous(memory_format=torch.channels_last)
 
 
 def _operands(
@@ -65,7 +63,32 @@ def _operands(
         source = emit(graph, node, pad_channels, source, padded)
         source.meta["plumbing"] = True
         weight = pad(weight, (0, 0, 0, 0, 0, padded - channels))
-    return source, emit_constant(graph, node, _channels_last(weight))
+    return source, emit_constant(graph, node, channels_last(weight))
+
+
+def fuse_shortcuts(graph: fx.Graph) -> None:
+    """A residual that is itself a pointwise convolution need not go through memory."""
+    for node in calls_of(graph, conv):
+        outer, added = arguments(node), arguments(node)["residual"]
+        if not (is_call(added, conv) and only_user(added) and value(node).dtype.itemsize == 2):
+            continue
+        inner = arguments(added)
+        main, shortcut = sorted((outer, inner), key=lambda given: given["stride"] != [1, 1])
+        bare = (
+            inner["residual"] is None and not inner["activation"] and outer["source"] is not added
+        )
+        if bare and main["stride"] == [1, 1] and _is_pointwise(main) and _is_pointwise(shortcut):
+            biases = [b for b in constants(outer["bias"], inner["bias"]) or () if b is not None]
+            operands = [given[key] for given in (main, shortcut) for key in ("source", "weight")]
+            with graph.inserting_before(node):
+                bias = emit_constant(graph, node, sum(biases[1:], biases[0])) if biases else None
+                rest = (bias, outer["activation"], shortcut["stride"])
+                absorb(emit(graph, node, conv_sum, *operands, *rest), added, node)
+
+
+def _is_pointwise(given: dict[str, Any]) -> bool:
+    dense = (value(given["source"]).shape[1], 1, 1)
+    return value(given["weight"]).shape[1:] == dense and given["padding"] == [0, 0]
 
 
 def fuse_pools(graph: fx.Graph) -> None:

@@ -5,21 +5,30 @@ from typing import Any
 
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, aten, emit, packet, replace
+from blade_opt.ir.nodes import arguments, emit, replace
 from blade_opt.kernels.convolutions import conv
 from blade_opt.kernels.normalization import add_norm
 from blade_opt.kernels.products import linear, quantize
-from blade_opt.passes.fusion.matching import absorb, calls_of, is_call, only_user, plain_sum
+from blade_opt.passes.fusion.matching import (
+    absorb,
+    activation_of,
+    calls_of,
+    is_call,
+    only_user,
+    plain_sum,
+)
 
 
 def fuse_endings(graph: fx.Graph) -> None:
     for node in calls_of(graph, conv, linear):
         chain, given = [node], arguments(node)
+        if given["activation"]:
+            continue
         terms = plain_sum(only_user(node))
         if terms and terms[0] is not terms[1]:
             given["residual"] = terms[terms[0] is node]
             chain.append(only_user(node))  # type: ignore[arg-type]
-        if activation := _activation(only_user(chain[-1])):
+        if activation := activation_of(only_user(chain[-1])):
             given["activation"] = activation
             chain.append(only_user(chain[-1]))  # type: ignore[arg-type]
         if len(chain) > 1:
@@ -27,13 +36,6 @@ def fuse_endings(graph: fx.Graph) -> None:
                 absorb(emit(graph, node, node.target, *given.values()), *chain)  # type: ignore[arg-type]
             for replaced in reversed(chain[:-1]):
                 graph.erase_node(replaced)
-
-
-def _activation(node: Any) -> str:
-    if not is_call(node, aten.relu, aten.silu, aten.gelu):
-        return ""
-    tanh = packet(node) is aten.gelu and arguments(node)["approximate"] == "tanh"
-    return "gelu_tanh" if tanh else packet(node).__name__
 
 
 def fuse_quantization(graph: fx.Graph) -> None:

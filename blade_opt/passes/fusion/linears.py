@@ -9,8 +9,10 @@ from torch import fx
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, replace, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.products import linear
+from blade_opt.kernels.tiles import GATED
 from blade_opt.passes.fusion.matching import (
     absorb,
+    activation_of,
     calls_of,
     constants,
     is_call,
@@ -61,6 +63,30 @@ def unflatten_linears(graph: fx.Graph) -> None:
             replace(user, stands_for(whole, node))
 
 
+def _bias_or_zeros(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
+    return weight.new_zeros(len(weight)) if bias is None else bias
+
+
+def merge_gates(graph: fx.Graph) -> None:
+    """`activation(gate(x)) * up(x)` becomes one layer, in which their rows alternate."""
+    layers = _with_fixed_weights(graph)
+    for node in calls_of(graph, aten.mul.Tensor):
+        factors: Any = node.args
+        opened, up = factors if activation_of(factors[0]) else factors[::-1]
+        gate = opened.args[0] if activation_of(opened) else None
+        if gate not in layers or up not in layers or gate.args[0] is not up.args[0]:
+            continue
+        alike = layers[gate][0].shape == layers[up][0].shape and value(node).is_floating_point()
+        if alike and all(map(only_user, (gate, opened, up))):
+            pairs = zip(*((layers[n][0], _bias_or_zeros(*layers[n])) for n in (gate, up)))
+            with graph.inserting_before(node):
+                held = [emit_constant(graph, node, torch.stack(p, 1).flatten(0, 1)) for p in pairs]
+                rest: Any = (None, GATED + activation_of(opened), None, [])
+                absorb(
+                    emit(graph, gate, linear, gate.args[0], *held, *rest), gate, opened, up, node
+                )
+
+
 def merge_linears(graph: fx.Graph) -> None:
     layers, groups = _with_fixed_weights(graph), defaultdict(list)
     for node, (weight, _) in layers.items():
@@ -72,10 +98,7 @@ def merge_linears(graph: fx.Graph) -> None:
         if not 1 < len(nodes) <= _MAX_MERGED:
             continue
         weights = [layers[node][0] for node in nodes]
-        biases = [
-            w.new_zeros(len(w)) if (b := layers[n][1]) is None else b
-            for n, w in zip(nodes, weights)
-        ]
+        biases = [_bias_or_zeros(*layers[node]) for node in nodes]
         with graph.inserting_before(nodes[0]):
             held = [emit_constant(graph, nodes[0], torch.cat(parts)) for parts in (weights, biases)]
             merged = stands_for(emit(graph, nodes[0], aten.linear.default, source, *held), *nodes)

@@ -5,7 +5,16 @@ from typing import Any
 import torch
 from torch import fx
 
-from blade_opt.ir.nodes import calls_in, is_constant, op_name, packet, replace, value
+from blade_opt.ir.nodes import (
+    arguments,
+    aten,
+    calls_in,
+    is_constant,
+    op_name,
+    packet,
+    replace,
+    value,
+)
 from blade_opt.ir.sizes import sizes_of
 
 
@@ -32,12 +41,22 @@ def constants(*nodes: Any) -> list[Any] | None:
 
 def plain_sum(node: Any) -> tuple[fx.Node, fx.Node] | None:
     """The terms of `a + b`, if it neither broadcasts nor promotes."""
-    if not is_call(node, torch.ops.aten.add.Tensor) or node.kwargs or len(node.args) != 2:
+    if not is_call(node, aten.add.Tensor) or node.kwargs or len(node.args) != 2:
         return None
     terms, total = value(node.args), value(node)
     if not all(isinstance(term, torch.Tensor) and term.dtype == total.dtype for term in terms):
         return None
     return node.args if all(sizes_of(term) == sizes_of(total) for term in terms) else None
+
+
+def activation_of(node: Any) -> str:
+    """The kernels' name for what the node computes, if they can end with it."""
+    if is_call(node, aten.hardtanh):
+        return "relu6" if list(arguments(node).values())[1:] == [0, 6] else ""
+    if not is_call(node, aten.relu, aten.silu, aten.gelu, aten.relu6, aten.hardswish):
+        return ""
+    tanh = packet(node) is aten.gelu and arguments(node)["approximate"] == "tanh"
+    return "gelu_tanh" if tanh else packet(node).__name__
 
 
 def stands_for(fused: fx.Node, *originals: fx.Node) -> fx.Node:

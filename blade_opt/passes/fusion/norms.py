@@ -1,11 +1,12 @@
-"""Fuses a layer norm with the residual sum before it, and with the linear layer before that."""
+"""Fuses a norm with the residual sum before it, and with the linear layer before that."""
 
 import operator
 from typing import Any
 
+import torch
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, aten, emit, replace, value
+from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, packet, replace, value
 from blade_opt.kernels.normalization import add_norm, linear_norm
 from blade_opt.kernels.products import linear
 from blade_opt.passes.fusion.matching import (
@@ -18,19 +19,17 @@ from blade_opt.passes.fusion.matching import (
 )
 
 
-def fuse_layer_norms(graph: fx.Graph) -> None:
-    for node in calls_of(graph, aten.layer_norm.default):
+def fuse_norms(graph: fx.Graph) -> None:
+    for node in calls_of(graph, aten.layer_norm.default, aten.rms_norm.default):
         given = arguments(node)
-        source, held = given["input"], constants(given["weight"], given["bias"])
-        if held is None or any(
-            t is None or t.dim() != 1 or t.dtype != value(node).dtype for t in held
-        ):
+        source, held = given["input"], _gain_and_shift(node)
+        if held is None or not isinstance(given["eps"], float):
             continue
         terms = plain_sum(source)
         keep_sum = terms is not None and len(source.users) > 1
         # At the sum, since that may be read before the norm.
         with graph.inserting_before(source if terms else node):
-            weights = [graph.node_copy(given[key]) for key in ("weight", "bias")]
+            weights = [None if each is None else emit_constant(graph, node, each) for each in held]
             rest = (*weights, given["eps"], keep_sum, 0.0)
             fused = emit(graph, node, add_norm, *(terms or (source, None)), *rest)
             parts = [emit(graph, node, operator.getitem, fused, i) for i in range(1 + keep_sum)]
@@ -38,6 +37,19 @@ def fuse_layer_norms(graph: fx.Graph) -> None:
         replace(node, parts[0])
         if keep_sum:
             replace(source, parts[1])
+
+
+def _gain_and_shift(node: fx.Node) -> list[Any] | None:
+    """None if they are not fixed vectors of the result's type. An RMS norm has no shift."""
+    given, made = arguments(node), value(node)
+    held, shape = constants(given["weight"], given.get("bias")), given["normalized_shape"]
+    if held is None or len(shape) != 1 or not isinstance(shape[0], int):
+        return None
+    if any(each is not None and each.dtype != made.dtype for each in held):
+        return None
+    ones = torch.ones(shape, dtype=made.dtype, device=made.device)
+    no_shift = ones * 0 if packet(node) is aten.layer_norm else None
+    return [ones if held[0] is None else held[0], no_shift if held[1] is None else held[1]]
 
 
 def fuse_linears_into_norms(graph: fx.Graph) -> None:

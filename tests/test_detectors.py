@@ -29,6 +29,50 @@ def test_threshold_and_nms_split_only_where_they_must(device, randn):
     assert len(check(fast, module, -randn(60, 8).abs())) == 0
 
 
+def filtered_twice(also=lambda kept, scores: None):
+    def body(m, x):
+        boxes = torch.cat([x[:, :2], x[:, :2] + x[:, 2:4].abs()], 1)
+        rows = boxes, m.a(x)[:, 0], (x[:, 5] > 0).long()
+        chosen = torch.where(rows[1] > -0.5)[0]
+        boxes, scores, kinds = (each[chosen] for each in rows)
+        large = box_ops.remove_small_boxes(boxes, 0.2)
+        boxes, scores, kinds = boxes[large], scores[large], kinds[large]
+        kept = box_ops.batched_nms(boxes, scores, kinds, 0.3)
+        return boxes[kept[:12]], also(kept, scores)
+
+    return Net(body)
+
+
+def test_filters_before_nms_need_no_count(device, randn):
+    module = filtered_twice()
+    fast = optimize(module, [randn(60, 8) for _ in range(3)], device)
+    assert set(left_in_torch(fast)) == {"blade_opt::batched_nms"}
+    assert len(report(fast)["clusters"]) == 2
+    few = randn(60, 8)
+    few[5:, 2] = 0
+    for x, most in ((randn(60, 8), 12), (few, 5), (few * 0, 0)):
+        assert len(check(fast, module, x)[0]) <= most
+
+
+@pytest.mark.parametrize(
+    "also",
+    [
+        lambda kept, scores: kept,
+        lambda kept, scores: scores.sum(),
+        lambda kept, scores: scores.new_zeros(kept.shape[0]),
+        lambda kept, scores: 1 if scores.shape[0] > 10 else 2,
+        lambda kept, scores: 1 if kept.shape[0] > 13 else 2,
+    ],
+)
+def test_other_uses_of_what_is_filtered_still_see_it(also, device, randn):
+    module = filtered_twice(also)
+    fast = optimize(module, [randn(60, 8) for _ in range(3)], device)
+    few = randn(60, 8)
+    few[5:, 2] = 0
+    check(fast, module, randn(60, 8))
+    check(fast, module, few, engines=None)
+
+
 def test_a_branch_on_the_number_of_results(device, randn):
     def body(m, x):
         found = m.a(x)[x[:, 0] > 0]

@@ -148,6 +148,38 @@ def test_written_out_attention(fused, randn, never):
     check(fast, module, *given)
 
 
+def test_queries_scaled_first_do_not_overflow(fused, randn):
+    module = Net(lambda m, x: ((x / 64) @ x.transpose(2, 3)).softmax(-1) @ x).half()
+    fast, ops = fused(module, randn(2, 2, 8, 16).half())
+    assert "written_attention" in own_ops(ops) and "div" not in own_ops(ops)
+    assert check(fast, module, randn(2, 2, 8, 16).half() * 100).isfinite().all()
+
+
+def test_scaled_and_copied_heads(fused, dtype, randn):
+    def body(m, x):
+        parts = m.a(x) * 0.25, m.b(x)
+        q, k = (each.view(2, 5, 2, 16).transpose(1, 2).contiguous() for each in parts)
+        return F.scaled_dot_product_attention(q, k, k, scale=1.0)
+
+    module = Net(body, 32).to(dtype)
+    fast, ops = fused(module, randn(2, 5, 32, dtype=dtype))
+    assert set(own_ops(ops)) == {"linear", "slice", "reshape", "transpose", "attention"}
+    assert own_ops(ops).count("linear") == 1
+    check(fast, module, randn(2, 5, 32, dtype=dtype) * 3)
+
+
+def test_convolutions_of_a_sequence(fused, dtype, randn):
+    module = nn.Sequential(nn.Conv1d(1, 32, 10, 5), nn.BatchNorm1d(32), nn.GELU())
+    module.extend([nn.Conv1d(32, 32, 8, 1, 4, groups=2), nn.Conv1d(32, 8, 3, dilation=2)])
+    module[1].running_mean.normal_()
+    module.eval().to(dtype)
+    fast, ops = fused(module, [randn(n, 1, 100 * n, dtype=dtype) for n in (2, 5)])
+    work = [op for op in own_ops(ops) if "squeeze" not in op]
+    assert work == ["pad_channels", "conv", "conv", "conv2d"]
+    assert engine_ops(fast).count("aten::conv1d") == 3
+    check(fast, module, randn(3, 1, 333, dtype=dtype))
+
+
 @pytest.mark.parametrize("shift", [0, 2])
 def test_attention_in_shifted_windows(fused, randn, shift):
     from torchvision.models.swin_transformer import ShiftedWindowAttention

@@ -46,7 +46,7 @@ def conv_sum(depth, side, stride):
 
 
 def written_attention(bias):
-    return attention.written_attention, half(6, 2, 37, 32), *half(2, 6, 2, 70, 32), bias, 0.2
+    return attention.written_attention, half(6, 2, 37, 32), *half(2, 6, 2, 70, 32), bias, 0.2, 0.7
 
 
 def linear_norm(bias, residual, keep_sum, shift):
@@ -76,6 +76,11 @@ CASES = {
         lambda: conv(last(1, 136, 7, 7), last(24, 136, 3, 3), "relu", [1, 1], [1, 1]),
     ),
     "pointwise": (15, lambda: conv(last(2, 64, 7, 7), last(32, 64, 1, 1), "relu", [1, 1], [0, 0])),
+    "groups": (10, lambda: conv(last(2, 72, 1, 50), last(48, 24, 1, 9), "gelu", [1, 2], [0, 4])),
+    "pointwise groups": (
+        10,
+        lambda: conv(last(2, 32, 7, 7), last(16, 16, 1, 1), "", [1, 1], [0, 0], last(2, 16, 7, 7)),
+    ),
     "image": (2, lambda: conv(last(2, 4, 19, 17), last(64, 4, 7, 7), "silu", [2, 2], [3, 3])),
     "depthwise": (3, lambda: conv(last(2, 40, 9, 8), half(40, 1, 5, 3), "silu", [2, 1], [2, 0])),
     "mean": (1, lambda: (convolutions.global_mean, last(3, 40, 13, 11) + 1)),
@@ -141,6 +146,23 @@ def test_batched_nms_is_torchvisions(dtype, count, classes):
     scores, kinds = torch.rand(count).to("cuda", dtype), torch.randint(classes, (count,)).cuda()
     given = random_boxes(count, dtype), scores, kinds, 0.5
     assert torch.equal(detection.batched_nms(*given), ops.batched_nms(*given))
+
+
+@pytest.mark.parametrize(
+    ("count", "share", "limit"),
+    [(40, 0.5, 100), (40, 0, 5), (4700, 0.9, 1000), (40_000, 0.9, 100), (40_000, 0.3, 100)],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("crowded", [False, True])
+def test_the_best_boxes_are_torchvisions(dtype, count, share, limit, crowded):
+    boxes, kinds = random_boxes(count, dtype), torch.randint(7, (count,), device="cuda")
+    scores, eligible = torch.rand(count).to("cuda", dtype), torch.rand(count, device="cuda") < share
+    if crowded:  # the top scores leave too few
+        boxes[scores > 0.3] = boxes[0].clone()
+    boxes[~eligible] *= 9
+    at = eligible.nonzero()[:, 0]
+    expected = at[ops.batched_nms(boxes[at], scores[at], kinds[at], 0.5)[:limit]]
+    assert torch.equal(detection.best_boxes(boxes, scores, kinds, 0.5, eligible, limit), expected)
 
 
 def test_a_chain_of_boxes_that_each_suppress_the_next():

@@ -31,7 +31,7 @@ from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
 _MAX_COMPILATIONS = 4
-_LEAST_SHARE = 0.08  # of the time, in ops that it could fuse; that about halves them
+_LEAST_SHARE = 0.03  # of the time, in ops that it could fuse; that about halves them
 _SERIALIZABLE = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
 _INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
 _INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]

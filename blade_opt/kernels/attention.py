@@ -60,15 +60,16 @@ attention = Tunable([_in_torch, *(partial(_in_triton, tile) for tile in _TILES)]
 )
 
 
-def _step_by_step(query: Tensor, key: Tensor, value: Tensor, bias: Any, scale: float) -> Tensor:
-    scores = query @ key.mT * scale
+def _step_by_step(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    bias, scale, query_scale = rest
+    scores = (query * query_scale) @ key.mT * scale
     if bias is not None:
         scores.unflatten(0, (-1, len(bias))).add_(bias[..., : key.shape[2]])
     return (scores.softmax(-1) @ value).transpose(1, 2).contiguous()
 
 
 def _written_in_triton(tile: Sequence[int], *args: Any) -> Tensor:
-    return _in_triton(tile, *args[:4], False, args[4], True)
+    return _in_triton(tile, *args[:4], False, *args[4:])
 
 
 def _written_problem(*args: Any) -> tuple[str, int] | None:
@@ -79,7 +80,7 @@ def _written_problem(*args: Any) -> tuple[str, int] | None:
 written_attention = Tunable(
     [_step_by_step, *(partial(_written_in_triton, tile) for tile in _TILES)], _written_problem
 ).define(
-    "written_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float scale) "
-    "-> Tensor",
+    "written_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float scale, "
+    "float query_scale) -> Tensor",
     _empty,
 )

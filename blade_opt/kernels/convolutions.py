@@ -10,11 +10,12 @@ from torch.nn import functional as F
 
 from blade_opt.kernels.products import activated, product_problem
 from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module
-from blade_opt.kernels.tiles import FEW_CHANNELS, LARGE, SMALL, SPLIT, Tile, require_chance
+from blade_opt.kernels.tiles import FEW_CHANNELS, TILES, Tile, require_chance
 
 _LAST = torch.channels_last
 _IMAGE_TILES = [Tile(128, 64, 32, 4, 3), Tile(128, 32, 32, 4, 4)]
 _STRIPS = (1, 2, 7)  # the output rows that one thread makes
+_LEAST_GROUP = 16  # channels; with fewer, most of a tile would be idle
 _MOST_TAPS = 81  # the window kernel unrolls them
 
 
@@ -72,14 +73,17 @@ def _conv_in_cudnn(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 def _conv_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, stride, padding = rest
-    out, on_image = _empty_conv(source, weight, *rest), weight.shape[1] in FEW_CHANNELS
-    if _groups(source, weight) > 1 or on_image != (tile in _IMAGE_TILES):
+    out, groups = _empty_conv(source, weight, *rest), _groups(source, weight)
+    on_image = source.shape[1] in FEW_CHANNELS
+    if groups > 1 and (tile.fill or weight.shape[1] < _LEAST_GROUP or len(weight) // groups % 8):
+        raise NotImplementedError
+    if on_image != (tile in _IMAGE_TILES):
         raise NotImplementedError
     if not on_image:
-        require_chance(tile, out.numel() // len(weight), weight)
+        require_chance(tile, out.numel() // len(weight), weight[: len(weight) // groups])
     kernels, window = triton_module("products"), _window(source, weight, out, stride, padding)
-    pointwise = window[4:] == (1, 1, 1, 1, 0, 0)
-    operands = kernels.Operands(channels_last(source), weight, None if pointwise else window)
+    window = None if (groups, *window[4:]) == (1, 1, 1, 1, 1, 0, 0) else window
+    operands = kernels.Operands(channels_last(source), weight, window, groups=groups)
     return kernels.product(tile, operands, bias, channels_last(residual), out, activation)
 
 
@@ -124,7 +128,7 @@ def _conv_problem(source: Tensor, weight: Tensor, *rest: Any) -> Any:
 conv = Tunable(
     [
         *(_conv_in_torch, _conv_in_cudnn),
-        *(partial(_conv_in_triton, tile) for tile in (*LARGE, *SMALL, *SPLIT, *_IMAGE_TILES)),
+        *(partial(_conv_in_triton, tile) for tile in (*TILES, *_IMAGE_TILES)),
         *(partial(_depthwise_in_triton, strip) for strip in _STRIPS),
     ],
     _conv_problem,
@@ -165,7 +169,7 @@ def _sum_problem(source: Tensor, weight: Tensor, shortcut: Tensor, *rest: Any) -
 
 # Two dense 1 x 1 convolutions added, as where a residual block projects its shortcut.
 conv_sum = Tunable(
-    [_two_convs, *(partial(_sum_in_triton, tile) for tile in (*LARGE, *SMALL, *SPLIT))],
+    [_two_convs, *(partial(_sum_in_triton, tile) for tile in TILES)],
     _sum_problem,
 ).define(
     "conv_sum(Tensor source, Tensor weight, Tensor shortcut, Tensor shortcut_weight, Tensor? bias, "

@@ -8,8 +8,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from blade_opt.kernels.registry import Tunable, define, suits_triton, triton_module, tuning
-from blade_opt.kernels.tiles import GATED, LARGE, SMALL, SPLIT, Tile, require_chance
+from blade_opt.kernels.registry import (
+    Tunable,
+    define,
+    is_hopper_or_later,
+    suits_triton,
+    triton_module,
+    tuning,
+)
+from blade_opt.kernels.tiles import GATED, STREAMED, TILES, Tile, require_chance
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -115,6 +122,19 @@ def _linear_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) ->
     return kernels.product(tile, operands, bias, residual, out, activation, scale)
 
 
+def _streamed_linear(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    bias, residual, activation, _, factors = rest
+    out = _empty_linear(source, weight, *rest)
+    odd_rows = any(each.shape[-1] * each.itemsize % 16 for each in (source, out))
+    if residual is not None or odd_rows or not is_hopper_or_later(source.device):
+        raise NotImplementedError
+    require_chance(tile, source.numel() // weight.shape[1], weight, activation)
+    scales = (factors[0] if factors else 1.0, 1 / factors[1] if factors[1:] else 1.0)
+    return triton_module("streamed_product").streamed_product(
+        tile, source.contiguous(), weight, bias, out, activation, scales
+    )
+
+
 def _thin_linear(tile: Sequence[int], source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, scales, _ = rest
     cannot_win = source.numel() > _MOST_THIN_ROW_TILES * tile[0] * weight.shape[1]
@@ -143,7 +163,8 @@ def linear_problem(name: str, source: Tensor, weight: Tensor, *options: Any) -> 
 linear = Tunable(
     [
         *(_linear_in_torch, _linear_then_finish, _linear_with_library_gelu),
-        *(partial(_linear_in_triton, tile) for tile in (*LARGE, *SMALL, *SPLIT)),
+        *(partial(_linear_in_triton, tile) for tile in TILES),
+        *(partial(_streamed_linear, tile) for tile in STREAMED),
         *(partial(_thin_linear, tile) for tile in THIN_TILES),
     ],
     lambda source, weight, *rest: linear_problem("linear", source, weight, *rest[:3], len(rest[4])),

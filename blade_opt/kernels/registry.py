@@ -87,6 +87,11 @@ def has_triton(device: torch.device) -> bool:
     return usable and importlib.util.find_spec("triton") is not None
 
 
+@cache
+def is_hopper_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def suits_triton(*tensors: torch.Tensor) -> bool:
     """The kernels index with 32 bits."""
     return has_triton(tensors[0].device) and all(0 < t.numel() < 1 << 30 for t in tensors)

@@ -13,6 +13,7 @@ GATED = "gated_"  # before an activation: it is applied to even columns, which m
 FEW_CHANNELS = (4, 8)  # an image is padded to one of these, so that a pixel is one load
 _MOST_SMALL_TILES, _FEWEST_LARGE_TILES = 400, 90  # around a GPU's multiprocessors
 _LEAST_PART_DEPTH = 256
+_MOST_SHALLOW = 192
 
 
 class Tile(NamedTuple):
@@ -29,7 +30,7 @@ class Tile(NamedTuple):
         return -(-rows // self.rows) * -(-len(weight) // self.columns)
 
     def parts(self, rows: int, weight: Tensor) -> int:
-        room = self.fill * _multiprocessors(weight.device) // self.needed(rows, weight)
+        room = self.fill * multiprocessors(weight.device) // self.needed(rows, weight)
         return max(1, min(room, MOST_PARTS, weight.numel() // len(weight) // _LEAST_PART_DEPTH))
 
 
@@ -39,10 +40,20 @@ SMALL = [Tile(64, 64, 64, 4, 6), Tile(64, 32, 128, 4, 4), Tile(64, 16, 128, 4, 5
 SMALL += [Tile(64, 32, 128, 4, 6), Tile(32, 32, 256, 4, 4), Tile(16, 32, 256, 4, 5)]
 SPLIT = [Tile(64, 64, 64, 4, 6, 1), Tile(64, 64, 64, 4, 6, 2)]
 SPLIT += [Tile(64, 32, 128, 4, 4, 1), Tile(64, 32, 128, 4, 4, 2)]
+# For little depth. They take little shared memory, so that many programs wait for loads at once.
+SHALLOW = [
+    Tile(128, 64, 32, 4, 2),
+    Tile(128, 32, 32, 4, 2),
+    Tile(64, 64, 64, 4, 1),
+    Tile(64, 128, 32, 4, 2),
+]
+TILES = [*LARGE, *SMALL, *SPLIT, *SHALLOW]
+STREAMED = [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 5)]
+STREAMED += [Tile(64, 128, 64, 4, 6), Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5)]
 
 
 @cache
-def _multiprocessors(device: torch.device) -> int:
+def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
@@ -56,10 +67,14 @@ def _has_chance(tile: Tile, rows: int, weight: Tensor, activation: str) -> bool:
     one_tap, count = weight.shape[2:].numel() == 1, tile.needed(rows, weight)
     if tile.fill:
         return tile.parts(rows, weight) > 1 and rows > tile.rows // 8
+    if tile in SHALLOW:
+        return one_tap and weight.shape[1] <= _MOST_SHALLOW and count > _MOST_SMALL_TILES
+    if tile in STREAMED and tile.rows == 64:
+        return _FEWEST_LARGE_TILES // 3 <= count <= _MOST_SMALL_TILES and rows > 32
     if tile in SMALL:
         suits_rows = rows <= 4 * tile.rows or tile.rows == 64
         return count <= _MOST_SMALL_TILES and suits_rows and (one_tap or tile.rows == 64)
-    if weight.dtype.itemsize == 1 or (weight.dim() == 2 and activation):
+    if weight.dtype.itemsize == 1 or (tile in STREAMED and activation):
         return count >= _FEWEST_LARGE_TILES
     # cuBLAS wins large linear layers that need no second pass, and cuDNN large windows.
     return count >= _FEWEST_LARGE_TILES and weight.dim() == 4 and one_tap and tile.warps == 4

@@ -17,6 +17,7 @@ from blade_opt.passes.explicit_casts import make_casts_explicit
 from blade_opt.passes.fold_constants import fold_constants
 from blade_opt.passes.functionalize import UnsupportedWriteError, functionalize
 from blade_opt.passes.simplify import simplify
+from blade_opt.passes.suppression import merge_filters_into_nms
 from blade_opt.pipeline.bounds import check_and_bound
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.running import Runner
@@ -165,6 +166,8 @@ def _trace(
     after("functionalize", functional.graph)
     simplify(functional.graph)
     after("simplify", functional.graph)
+    merge_filters_into_nms(functional.graph)
+    after("merge_filters_into_nms", functional.graph)
     fakes = value(placeholders(functional.graph))
     layouts = [None if leaf is None else dim_order(f) for leaf, f in zip(call.kind.leaves, fakes)]
     return Region(

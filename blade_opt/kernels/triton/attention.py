@@ -19,7 +19,7 @@ def _rounded(scores, out, LITERAL: tl.constexpr):
 
 @triton.jit(do_not_specialize=["queries", "keys", "biases"])
 def _attention(
-    query, key, value, bias, out, queries, keys, heads, scale,
+    query, key, value, bias, out, queries, keys, heads, scale, query_scale,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
     b_batch, b_head, b_row, biases, padded_keys,
     BIASED: tl.constexpr, CAUSAL: tl.constexpr, LITERAL: tl.constexpr, WIDTH: tl.constexpr,
@@ -35,6 +35,8 @@ def _attention(
     bias += batch % biases * b_batch + head * b_head + safe_row[:, None] * b_row
     wait_for_inputs(OVERLAP)
     asked = tl.load(query + batch * q_batch + head * q_head + safe_row[:, None] * q_row + channel)
+    if LITERAL:
+        asked = (asked.to(tl.float32) * query_scale).to(asked.dtype)
     highest = tl.full((ROWS,), float("-inf"), tl.float32)
     mass, total = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, WIDTH), tl.float32)
     end = tl.minimum(keys, (tile + 1) * ROWS) if CAUSAL else keys
@@ -80,8 +82,9 @@ def attention(
     bias: torch.Tensor | None,
     causal: bool,
     scale: float,
-    literal: bool = False,
+    query_scale: float | None = None,
 ) -> torch.Tensor:
+    """With a `query_scale`, it rounds as separate ops would."""
     rows, keys, warps, stages = tile
     batch, heads, queries, width = query.shape
     query, key, value = map(_readable, (query, key, value))
@@ -89,12 +92,12 @@ def attention(
     launch(
         _attention,
         (triton.cdiv(queries, rows) * batch * heads,),
-        *(query, key, value, terms, out, queries, key.shape[2], heads, scale),
+        *(query, key, value, terms, out, queries, key.shape[2], heads, scale, query_scale or 1.0),
         *(*_strides(query), *_strides(key), *_strides(value), *_strides(terms)),
         *(terms.shape[0], terms.shape[3]),
         BIASED=bias is not None,
         CAUSAL=causal,
-        LITERAL=literal,
+        LITERAL=query_scale is not None,
         WIDTH=width,
         ROWS=rows,
         KEYS=keys,

@@ -1,7 +1,6 @@
 """What the kernels share."""
 
 from contextlib import nullcontext
-from functools import cache
 from typing import Any
 
 import torch
@@ -9,12 +8,10 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from blade_opt.kernels.registry import is_hopper_or_later
+
 FP8_MAX = tl.constexpr(448.0)
-
-
-@cache
-def _overlaps(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+_BAND = tl.constexpr(8)  # row tiles that run together, so that they share weights in the cache
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -22,7 +19,8 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> No
     device = args[0].device
     elsewhere = device.type == "cuda" and device.index != torch._C._cuda_getDevice()
     with torch.cuda.device(device) if elsewhere else nullcontext():
-        kernel[grid](*args, OVERLAP=_overlaps(device), launch_pdl=_overlaps(device), **options)
+        overlaps = is_hopper_or_later(device)
+        kernel[grid](*args, OVERLAP=overlaps, launch_pdl=overlaps, **options)
 
 
 @triton.jit
@@ -37,6 +35,15 @@ def wait_for_inputs(OVERLAP: tl.constexpr):
 def saturated(values):
     limited = tl.where(values > FP8_MAX, FP8_MAX, values)  # `where` keeps a NaN
     return tl.where(limited < -FP8_MAX, -FP8_MAX, limited)
+
+
+@triton.jit
+def tile_place(tile, rows, columns, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """The first row and column of a product's tile."""
+    per_band = _BAND * tl.cdiv(columns, COLUMNS)
+    first, place = tile // per_band * _BAND, tile % per_band
+    in_band = tl.minimum(tl.cdiv(rows, ROWS) - first, _BAND)
+    return (first + place % in_band) * ROWS, place // in_band * COLUMNS
 
 
 def in_grains(size: int, dtype: torch.dtype) -> tuple[int, int]:

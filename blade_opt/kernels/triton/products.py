@@ -15,11 +15,10 @@ from blade_opt.kernels.triton.endings import (
     gated,
     store,
 )
-from blade_opt.kernels.triton.launch import aligned, in_grains, launch, wait_for_inputs
+from blade_opt.kernels.triton.launch import aligned, in_grains, launch, tile_place, wait_for_inputs
 
 _GEOMETRY = "height width out_height out_width taps_x taps stride_y stride_x pad_y pad_x"
 _VARYING = "rows columns depth second_depth has_bias has_residual activation"
-_GROUP = tl.constexpr(8)  # row tiles that run together, so that they share weights in the cache
 
 
 @triton.jit(do_not_specialize=f"{_VARYING} {_GEOMETRY}".split())
@@ -33,11 +32,9 @@ def _product(
 ):  # fmt: skip
     results, depth = columns * COLUMN_GRAIN, depth * DEPTH_GRAIN
     columns, second_depth = results * PER, second_depth * DEPTH_GRAIN
-    per_group = _GROUP * tl.cdiv(columns, COLUMNS)
-    first = tl.program_id(0) // per_group * _GROUP
-    in_group, place = tl.minimum(tl.cdiv(rows, ROWS) - first, _GROUP), tl.program_id(0) % per_group
-    row = (first + place % in_group) * ROWS + tl.arange(0, ROWS)
-    column = place // in_group * COLUMNS + tl.arange(0, COLUMNS)
+    first_row, first_column = tile_place(tl.program_id(0), rows, columns, ROWS, COLUMNS)
+    row, column = first_row + tl.arange(0, ROWS), first_column + tl.arange(0, COLUMNS)
+    group, groups = tl.program_id(2), tl.num_programs(2)  # `columns` and `depth` are of one group
     if FEW:  # so few channels that a step spans several taps
         depth = FEW
         steps = tl.cdiv(taps * FEW, DEPTH)
@@ -47,7 +44,8 @@ def _product(
     share = tl.cdiv(steps, tl.num_programs(1))
     begin = tl.program_id(1) * share
     end = tl.minimum(begin + share, steps)
-    weights = weight + (column % columns)[None, :] * (depth * taps)
+    weights = weight + (group * columns + column % columns)[None, :] * (depth * taps)
+    bias += group * columns
     shift = tl.load(bias + column, (column < columns) & (has_bias != 0), 0).to(tl.float32)
     total = tl.zeros((ROWS, COLUMNS), tl.float32)
     image = (row % rows // (out_height * out_width))[:, None]
@@ -55,7 +53,8 @@ def _product(
     left = (row % out_width * stride_x - pad_x)[:, None]
     corner = (image * height + top) * width + left
     if WINDOWED:
-        corner *= depth
+        pitch = depth if FEW else depth * groups
+        corner = corner * pitch + group * depth
         wait_for_inputs(OVERLAP)
         for step in range(begin, end):
             if FEW:
@@ -67,7 +66,7 @@ def _product(
             down, right = tap // taps_x, tap % taps_x
             y, x = top + down, left + right
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width) & present[None, :]
-            pixels = source + (corner + (down * width + right) * depth) + at[None, :]
+            pixels = source + (corner + (down * width + right) * pitch) + at[None, :]
             given = tl.load(pixels, inside, other=0.0)
             held = tl.load(weights + flat[:, None], present[:, None], other=0.0)
             total = tl.dot(given, held, total)
@@ -94,8 +93,8 @@ def _product(
     total = total * scale + shift[None, :]
     if PER == 2:
         total, activation = gated(total, activation), 0
-        column = place // in_group * (COLUMNS // 2) + tl.arange(0, COLUMNS // 2)
-    places = (tl.program_id(1) * rows + row[:, None]) * results + column[None, :]
+        column = first_column // 2 + tl.arange(0, COLUMNS // 2)
+    places = ((tl.program_id(1) * rows + row[:, None]) * groups + group) * results + column[None, :]
     valid = (row < rows)[:, None] & (column < results)[None, :]
     store(total, places, valid, residual, out, has_residual, activation, out_scale)
 
@@ -109,6 +108,7 @@ class Operands(NamedTuple):
     # The source and weight of a pointwise convolution to add. The window is then its own.
     second: tuple[torch.Tensor, torch.Tensor] | None = None
     scale: float = 1.0
+    groups: int = 1  # more need a window, and a tile that is not split
 
 
 def product(
@@ -144,21 +144,21 @@ def _launch(
     activation: str,
     out_scale: float,
 ) -> torch.Tensor:
-    source, weight, window, second, scale = operands
+    source, weight, window, second, scale, groups = operands
     per, depth = columns_per_result(activation), weight.shape[1]
-    columns = len(weight) // per
-    rows, spare = out.numel() // columns // parts, out if bias is None else bias
+    columns = len(weight) // per // groups
+    rows, spare = out.numel() // (columns * groups * parts), out if bias is None else bias
     depths = in_grains(depth, source.dtype)
     added = (aligned(second[0]), second[1], second[1].shape[1] // depths[1]) if second else None
     launch(
         _product,
-        (tile.needed(rows, weight), parts),
+        (triton.cdiv(rows, tile.rows) * triton.cdiv(columns * per, tile.columns), parts, groups),
         *(aligned(source), weight, spare, spare if residual is None else aligned(residual), out),
         *(rows, *in_grains(columns, out.dtype), *depths, *(added or (None, None, 0))),
         *(int(bias is not None), int(residual is not None)),
         *(activation_number(activation), scale, out_scale, *(window or (1,) * 10)),
         WINDOWED=bool(window and not second),
-        FEW=depth if window and not second and depth in FEW_CHANNELS else 0,
+        FEW=depth if window and not second and groups == 1 and depth in FEW_CHANNELS else 0,
         ROWS=tile.rows,
         COLUMNS=tile.columns,
         DEPTH=tile.depth * 2 // source.dtype.itemsize,

@@ -32,7 +32,7 @@ def _corners(boxes, at, present):
 
 
 @triton.jit(do_not_specialize=["total"])
-def _mark_overlaps(boxes, ends, bits, total, threshold, OVERLAP: tl.constexpr):
+def _mark_overlaps(boxes, ends, groups, bits, total, threshold, OVERLAP: tl.constexpr):
     """Sets a box's bit for each better box of its class that would suppress it."""
     wait_for_inputs(OVERLAP)
     start, count = _class_of(ends, total, tl.program_id(0))
@@ -41,6 +41,7 @@ def _mark_overlaps(boxes, ends, bits, total, threshold, OVERLAP: tl.constexpr):
         at = first + tl.arange(0, _BLOCK)
         left, top, right, bottom, area = _corners(boxes, start + at, at < count)
         marks = tl.zeros((_BLOCK,), tl.int32)
+        group = 0 if groups is None else tl.load(groups + at, at < count)
         for bit in tl.range(32, loop_unroll_factor=8):
             other = word * 32 + bit
             x1, y1, x2, y2, other_area = _corners(boxes, start + other, other < count)
@@ -48,6 +49,8 @@ def _mark_overlaps(boxes, ends, bits, total, threshold, OVERLAP: tl.constexpr):
             down = (tl.minimum(bottom, y2) - tl.maximum(top, y1)).to(left.dtype).to(tl.float32)
             shared = tl.maximum(across, 0.0) * tl.maximum(down, 0.0)
             overlaps = tl.div_rn(shared, other_area + area - shared) > threshold
+            if groups is not None:
+                overlaps &= group == tl.load(groups + other, other < count)
             marks |= (overlaps & (other < at)).to(tl.int32) << bit
         tl.store(bits + word * total + start + at, marks, at < count)
 
@@ -58,7 +61,7 @@ def _packed(flags):
 
 
 @triton.jit(do_not_specialize=["total", "words"])
-def _settle(bits, ends, kept_bits, order, kept, total, words, OVERLAP: tl.constexpr):
+def _settle(bits, ends, eligible, kept_bits, order, kept, total, words, OVERLAP: tl.constexpr):
     wait_for_inputs(OVERLAP)
     start, count = _class_of(ends, total, tl.program_id(0))
     kept_bits += tl.program_id(0) * words
@@ -71,6 +74,8 @@ def _settle(bits, ends, kept_bits, order, kept, total, words, OVERLAP: tl.conste
             marks = tl.load(rows + word * total, (word < first // 32) & present[None, :], other=0)
             hits |= marks & tl.load(kept_bits + word, word < first // 32, other=0)
         spared = present & (tl.max((hits != 0).to(tl.int32), 0) == 0)
+        if eligible is not None:
+            spared &= tl.load(eligible + at, present)
         own = first // 32 + tl.arange(0, _WORDS)
         inner = tl.load(rows + own[:, None] * total, present[None, :], other=0)
         # A box depends only on better ones, so each round settles at least one more.
@@ -91,16 +96,21 @@ def suppress(
     most: int,
     ends: torch.Tensor | None = None,
     order: torch.Tensor | None = None,
+    groups: torch.Tensor | None = None,
+    eligible: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """Whether each box stays. They are sorted by class, then by falling score.
 
     A class has at most `most` boxes, and stops at its `ends`. `order` is where each answer goes.
+    Without `ends`, boxes meet only within their `groups`, and only the `eligible` take part.
     """
     total, classes = len(boxes), 1 if ends is None else len(ends)
     blocks = triton.cdiv(most, _BLOCK.value)
     words = blocks * _WORDS.value
     bits = boxes.new_empty((words, total), dtype=torch.int32)
     kept_bits, kept = bits.new_empty((classes, words)), bits.new_empty(total, dtype=torch.bool)
-    launch(_mark_overlaps, (classes, blocks, words), boxes, ends, bits, total, threshold)
-    launch(_settle, (classes,), bits, ends, kept_bits, order, kept, total, words, num_warps=8)
+    launch(_mark_overlaps, (classes, blocks, words), boxes, ends, groups, bits, total, threshold)
+    launch(
+        _settle, (classes,), bits, ends, eligible, kept_bits, order, kept, total, words, num_warps=8
+    )
     return kept

@@ -8,10 +8,16 @@ from blade_opt.ir.nodes import copy_graph, remove_dead
 from blade_opt.passes.fold_constants import fold_constants
 from blade_opt.passes.fusion.attention import fuse_attention
 from blade_opt.passes.fusion.batch_norm import fold_batch_norms
-from blade_opt.passes.fusion.convolutions import fuse_convolutions, fuse_pools, fuse_shortcuts
+from blade_opt.passes.fusion.convolutions import (
+    fuse_convolutions,
+    fuse_pools,
+    fuse_shortcuts,
+    respell_as_2d,
+)
 from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization
 from blade_opt.passes.fusion.formulas import recognize_gelu, recognize_rms_norms
 from blade_opt.passes.fusion.linears import (
+    fold_scales,
     fuse_linears,
     merge_gates,
     merge_linears,
@@ -28,8 +34,8 @@ def fold_biases(graph: fx.Graph) -> None:
 
 
 PASSES = (
-    *(fold_batch_norms, fuse_convolutions, respell_as_linears, unflatten_linears),
-    *(recognize_gelu, recognize_rms_norms, merge_gates, merge_linears, fuse_linears),
+    *(respell_as_2d, fold_batch_norms, fuse_convolutions, respell_as_linears, unflatten_linears),
+    *(recognize_gelu, recognize_rms_norms, fold_scales, merge_gates, merge_linears, fuse_linears),
     *(fuse_attention, fuse_written_attention, fuse_norms, fuse_endings, fuse_quantization),
     *(fuse_pools, fuse_shortcuts, fuse_linears_into_norms, fold_biases),
 )

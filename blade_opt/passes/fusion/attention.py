@@ -2,6 +2,7 @@
 
 import math
 import operator
+from typing import Any
 
 import torch
 from torch import fx
@@ -18,14 +19,17 @@ from blade_opt.ir.nodes import (
 )
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention, masked_score
-from blade_opt.passes.fusion.matching import calls_of, stands_for
+from blade_opt.passes.fusion.matching import calls_of, is_call, stands_for
 
 
 def fuse_attention(graph: fx.Graph) -> None:
     biases: dict[fx.Node, fx.Node] = {}
     for node in calls_of(graph, aten.scaled_dot_product_attention.default):
         given = arguments(node)
-        parts, mask = [given[key] for key in ("query", "key", "value")], given["attn_mask"]
+        parts, mask = (
+            [uncopied(given[key]) for key in ("query", "key", "value")],
+            given["attn_mask"],
+        )
         if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
             mask = None
         if is_random(node) or not is_plain(value(parts), value(mask), given["scale"]):
@@ -40,6 +44,11 @@ def fuse_attention(graph: fx.Graph) -> None:
             fused = stands_for(emit(graph, node, attention, *parts, *rest), node)
             result = emit(graph, node, aten.transpose.int, fused, 1, 2)
         replace(node, result)
+
+
+def uncopied(node: Any) -> fx.Node:
+    """The kernels read heads where they lie."""
+    return uncopied(node.args[0]) if is_call(node, aten.contiguous, aten.clone) else node
 
 
 def _masks_nothing(mask: torch.Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from torch.nn.functional import pad
 
-from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, value
+from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, replace, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.convolutions import (
     channels_last,
@@ -18,7 +18,15 @@ from blade_opt.kernels.convolutions import (
     pad_channels,
 )
 from blade_opt.kernels.tiles import FEW_CHANNELS
-from blade_opt.passes.fusion.matching import absorb, calls_of, constants, is_call, only_user
+from blade_opt.passes.fusion.matching import (
+    absorb,
+    activation_of,
+    calls_of,
+    constants,
+    is_call,
+    only_user,
+    stands_for,
+)
 
 _LONGEST_SUMMED_SIDE = 28
 
@@ -29,6 +37,31 @@ def _pair(given: Any) -> list[int]:
 
 def _are_plain(dilation: Any, *geometry: list[int]) -> bool:
     return _pair(dilation) == [1, 1] and all(type(n) is int for each in geometry for n in each)
+
+
+def respell_as_2d(graph: fx.Graph) -> None:
+    """A sequence is an image of one row, through its batch norm and activation too."""
+    for node in calls_of(graph, aten.conv1d.default):
+        given, chain = arguments(node), [node]
+        held = constants(given["weight"])
+        if held is None or value(node).dim() != 3:
+            continue
+        while (user := only_user(chain[-1])) and (activation_of(user) or _is_fixed_norm(user)):
+            chain.append(user)
+        sides = {"stride": 1, "padding": 0, "dilation": 1}
+        geometry = [[usual, *given[key]] for key, usual in sides.items()]
+        with graph.inserting_before(chain[-1]):
+            row = emit(graph, node, aten.unsqueeze.default, given["input"], 2)
+            operands = (row, emit_constant(graph, node, held[0][:, :, None]), given["bias"])
+            made = emit(graph, node, aten.conv2d.default, *operands, *geometry, given["groups"])
+            stands_for(made, node)
+            for step in chain[1:]:
+                made = emit(graph, step, step.target, made, *step.args[1:], **step.kwargs)  # type: ignore[arg-type]
+            replace(chain[-1], emit(graph, node, aten.squeeze.dim, made, 2))
+
+
+def _is_fixed_norm(node: fx.Node) -> bool:
+    return is_call(node, aten.batch_norm) and constants(*node.args[1:5]) is not None
 
 
 def fuse_convolutions(graph: fx.Graph) -> None:

@@ -21,6 +21,7 @@ from blade_opt.passes.fusion.matching import (
 )
 
 _MAX_MERGED = 4  # a decoder projects the encoder's output in every layer; keep those apart
+_LEAST_SCALE = 1 / 16
 
 
 def _with_fixed_weights(graph: fx.Graph) -> dict[fx.Node, list[torch.Tensor]]:
@@ -65,6 +66,20 @@ def unflatten_linears(graph: fx.Graph) -> None:
 
 def _bias_or_zeros(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
     return weight.new_zeros(len(weight)) if bias is None else bias
+
+
+def fold_scales(graph: fx.Graph) -> None:
+    """A number that multiplies a layer's result goes into its weights, as for Whisper's queries."""
+    for node, (weight, bias) in _with_fixed_weights(graph).items():
+        user: Any = only_user(node)
+        factor = user.args[1] if is_call(user, aten.mul.Tensor) else None
+        # A smaller one could round the weights to nothing.
+        if isinstance(factor, float) and _LEAST_SCALE <= factor <= 1 and weight.is_floating_point():
+            with graph.inserting_before(node):
+                held = [
+                    emit_constant(graph, node, t * factor) for t in (weight, bias) if t is not None
+                ]
+                absorb(emit(graph, node, aten.linear.default, node.args[0], *held), node, user)
 
 
 def merge_gates(graph: fx.Graph) -> None:

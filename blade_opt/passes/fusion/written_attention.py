@@ -9,7 +9,7 @@ from torch import fx
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, is_constant, replace, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.attention import WIDTHS, written_attention
-from blade_opt.passes.fusion.attention import emit_bias, is_plain
+from blade_opt.passes.fusion.attention import emit_bias, is_plain, uncopied
 from blade_opt.passes.fusion.matching import calls_of, is_call, only_user, stands_for
 
 _MAX_BIAS = 1 << 22  # elements, of a sum of fixed terms
@@ -29,11 +29,13 @@ def fuse_written_attention(graph: fx.Graph) -> None:
         steps = _steps_from(first) if first.users and value(first).dim() == 4 else None
         if steps is None or value(first).dtype.itemsize != 2:
             continue
-        last, (query, turned) = steps.parts[-1], first.args
-        operands = [value(query), value(turned), value(last.args[1])]
-        if any(each.dim() != 4 for each in operands):
+        last = steps.parts[-1]
+        query, turned, values = map(uncopied, (*first.args, last.args[1]))
+        if query_scale := only_user(query) and _scale_of(query):
+            steps.parts, query = [query, *steps.parts], uncopied(query.args[0])
+        if any(value(each).dim() != 4 for each in (query, turned, values)):
             continue
-        operands[1] = operands[1].mT
+        operands = [value(query), value(turned).mT, value(values)]
         if not is_plain(operands, None, steps.scale) or operands[0].shape[3] not in WIDTHS:
             continue
         with graph.inserting_before(last):
@@ -43,9 +45,18 @@ def fuse_written_attention(graph: fx.Graph) -> None:
             if mask is not None and mask not in biases:
                 biases[mask] = emit_bias(graph, last, mask)
             key = emit(graph, last, aten.transpose.int, turned, 2, 3)
-            given = (query, key, last.args[1], mask and biases[mask], steps.scale)
+            given = (query, key, values, mask and biases[mask], steps.scale, query_scale or 1.0)
             fused = stands_for(emit(graph, last, written_attention, *given), *steps.parts)
             replace(last, emit(graph, last, aten.transpose.int, fused, 1, 2))
+
+
+def _scale_of(node: Any) -> float | None:
+    factor = node.args[1] if is_call(node, aten.mul.Tensor, aten.div.Tensor) else None
+    if not isinstance(factor, int | float) or factor <= 0:
+        return None
+    if not value(node.args[0]).is_floating_point():
+        return None
+    return float(factor if node.target is aten.mul.Tensor else 1 / factor)
 
 
 def _steps_from(first: fx.Node) -> _Steps | None:
@@ -57,9 +68,8 @@ def _steps_from(first: fx.Node) -> _Steps | None:
         reads_first = is_call(user, *ops) and user.args[0] is steps.parts[-1]  # type: ignore[union-attr]
         return user if reads_first and not user.kwargs.keys() - {"dtype"} else None  # type: ignore[union-attr]
 
-    scaling = next_is(aten.mul.Tensor, aten.div.Tensor)
-    if scaling and isinstance(factor := scaling.args[1], int | float) and factor > 0:
-        steps.scale = float(factor if scaling.target is aten.mul.Tensor else 1 / factor)
+    if scale := _scale_of(scaling := next_is(aten.mul.Tensor, aten.div.Tensor)):
+        steps.scale = scale
         steps.parts.append(scaling)
     while step := next_is(aten.add.Tensor, aten.reshape.default):
         before, after = value(steps.parts[-1]), value(step)

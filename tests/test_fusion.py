@@ -13,7 +13,7 @@ from torch.nn import functional as F
 from blade_opt.backends.base import Backend
 from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.ir.program import interpret
-from blade_opt.passes.fusion.open_endings import with_open_endings
+from blade_opt.passes.fusion.for_compiler import for_compiler
 from blade_opt.pipeline import candidates
 from tests.support import Net, assert_close, check, engine_ops, left_in_torch, optimize, report
 
@@ -220,10 +220,20 @@ def test_a_compiler_gets_the_endings_that_it_can_join_to_what_follows(randn, dty
     x = randn(2, 8, 3, 8, dtype=dtype)
     fast, ops = fused(module.to(dtype), x)
     [engine] = fast._blade_session.stretches[0].layouts[0].engines
-    opened = with_open_endings(engine.source["graph"])
+    opened = for_compiler(engine.source["graph"])
     assert own_ops(ops) == ["conv", "sin", "linear"]
     steps = own_ops(str(node.target) for node in opened.nodes)
-    assert steps == ["reshape", "conv", "add", "add", "gelu", "sin", "linear"]
+    assert steps == [
+        "reshape",
+        "contiguous",
+        "conv",
+        "add",
+        "add",
+        "gelu",
+        "sin",
+        "contiguous",
+        "linear",
+    ]
     assert_close(interpret(opened, [x])[0], module(x))
 
 

@@ -56,29 +56,30 @@ def linear_norm(bias, residual, keep_sum, shift):
 
 # Each with how many implementations, beside the reference, must take it.
 CASES = {
-    "linear": (15, lambda: linear(half(3, 43, 88), 48, "silu", half(3, 43, 48))),
-    "gelu": (20, lambda: linear(half(1, 512) * 3, 272, "gelu")),
-    "odd columns": (15, lambda: linear(half(70, 1024), 91, "")),
-    "gated": (20, lambda: linear(half(3, 1024) * 2, 352, "gated_silu")),
-    "gated, odd columns": (15, lambda: linear(half(2, 70, 512), 90, "gated_gelu")),
-    "relu6": (15, lambda: linear(half(70, 64) * 5, 48, "relu6")),
-    "hardswish": (15, lambda: linear(half(70, 64) * 5, 48, "hardswish")),
-    "conv sum": (14, lambda: conv_sum(72, 5, 1)),
-    "strided conv sum": (14, lambda: conv_sum(520, 9, 2)),
+    "linear": (13, lambda: linear(half(3, 43, 88), 48, "silu", half(3, 43, 48))),
+    "gelu": (18, lambda: linear(half(1, 512) * 3, 272, "gelu")),
+    "odd columns": (13, lambda: linear(half(70, 1024), 91, "")),
+    "gated": (18, lambda: linear(half(3, 1024) * 2, 352, "gated_silu")),
+    "gated, odd columns": (13, lambda: linear(half(2, 70, 512), 90, "gated_gelu")),
+    "relu": (15, lambda: linear(half(300, 136), 520, "relu")),
+    "relu6": (13, lambda: linear(half(70, 64) * 5, 48, "relu6")),
+    "hardswish": (13, lambda: linear(half(70, 64) * 5, 48, "hardswish")),
+    "conv sum": (12, lambda: conv_sum(72, 5, 1)),
+    "strided conv sum": (12, lambda: conv_sum(520, 9, 2)),
     "conv": (
-        14,
+        12,
         lambda: conv(
             half(2, 48, 9, 13), last(32, 48, 3, 2), "", [2, 1], [1, 0], half(2, 32, 5, 12)
         ),
     ),
     "deep conv": (
-        15,
+        13,
         lambda: conv(last(1, 136, 7, 7), last(24, 136, 3, 3), "relu", [1, 1], [1, 1]),
     ),
-    "pointwise": (15, lambda: conv(last(2, 64, 7, 7), last(32, 64, 1, 1), "relu", [1, 1], [0, 0])),
-    "groups": (10, lambda: conv(last(2, 72, 1, 50), last(48, 24, 1, 9), "gelu", [1, 2], [0, 4])),
+    "pointwise": (13, lambda: conv(last(2, 64, 7, 7), last(32, 64, 1, 1), "relu", [1, 1], [0, 0])),
+    "groups": (8, lambda: conv(last(2, 72, 1, 50), last(48, 24, 1, 9), "gelu", [1, 2], [0, 4])),
     "pointwise groups": (
-        10,
+        8,
         lambda: conv(last(2, 32, 7, 7), last(16, 16, 1, 1), "", [1, 1], [0, 0], last(2, 16, 7, 7)),
     ),
     "image": (2, lambda: conv(last(2, 4, 19, 17), last(64, 4, 7, 7), "silu", [2, 2], [3, 3])),

@@ -52,6 +52,18 @@ def test_bert_is_one_engine_over_a_range(built):
     assert len(built) == 1 and built[0].nbytes and not left_in_torch(fast)
 
 
+@pytest.mark.parametrize("one_tensor", [False, True])
+def test_attention_of_a_tensor_with_itself_is_not_fused(one_tensor, built, tmp_path):
+    def body(m, x):
+        return nn.functional.scaled_dot_product_attention(x, x.clone() if one_tensor else m.a(x), x)
+
+    module, x = Net(body, 32).half(), torch.randn(1, 2, 16, 32).half()
+    check(optimize(module, x, dump_dir=tmp_path), module, x)
+    [path] = tmp_path.glob("*.onnx")
+    ops = [node.op_type for node in onnx.load(path).graph.node]
+    assert ("Attention" not in ops) == one_tensor and len(built) == 1
+
+
 def test_half_precision_ops_round_once(built, tmp_path, monkeypatch):
     monkeypatch.setattr(convert, "allows_tf32", lambda node: None)
     module = Net(lambda m, x: nn.functional.gelu(m.norm(m.a(x))))

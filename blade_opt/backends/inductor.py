@@ -25,13 +25,13 @@ from blade_opt.ir.nodes import aten, packet, placeholders, value
 from blade_opt.ir.sizes import Range, hull
 from blade_opt.kernels.measuring import CaptureFailedError, share_of_other_ops
 from blade_opt.kernels.tuning import tune
-from blade_opt.passes.fusion.open_endings import with_open_endings
+from blade_opt.passes.fusion.for_compiler import for_compiler
 from blade_opt.passes.partition import can_take_scalars
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
 _MAX_COMPILATIONS = 4
-_LEAST_SHARE = 0.03  # of the time, in ops that it could fuse; that about halves them
+_LEAST_SHARE = 0.015  # of the time, in ops that it could fuse; that about halves them
 _SERIALIZABLE = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
 _INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
 _INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]
@@ -90,7 +90,7 @@ class Inductor(Backend):
 
     def start(self, job: Job) -> Callable[[], Engine]:
         if self.wants_fusion:
-            job = replace(job, graph=with_open_endings(job.graph))
+            job = replace(job, graph=for_compiler(job.graph))
             tune(job.graph, job.samples, self.device)
         source = {**graph_source(job), "ranges": job.ranges, "device": self.device}
         return partial(self.compile, source)

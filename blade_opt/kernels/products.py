@@ -16,7 +16,7 @@ from blade_opt.kernels.registry import (
     triton_module,
     tuning,
 )
-from blade_opt.kernels.tiles import GATED, STREAMED, TILES, Tile, require_chance
+from blade_opt.kernels.tiles import GATED, LIBRARY_ENDINGS, STREAMED, TILES, Tile, require_chance
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -101,14 +101,14 @@ def _linear_then_finish(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     return kernels.finish(made, out.shape[-1], None, residual, out, activation, scale)
 
 
-def _linear_with_library_gelu(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    """cuBLAS has the tanh form only, which is within half-precision rounding of the exact one."""
+def _linear_with_library_ending(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
+    """cuBLAS has GELU's tanh form only, which is within half-precision rounding of the exact one."""
     bias, residual, activation, scales, _ = rest
     plain = bias is not None and residual is None and scales is None
-    if not (plain and activation.startswith("gelu")):
+    if not (plain and activation in LIBRARY_ENDINGS):
         raise NotImplementedError
     flat = source.reshape(-1, source.shape[-1])
-    made = torch._addmm_activation(bias, flat, weight.t(), use_gelu=True)
+    made = torch._addmm_activation(bias, flat, weight.t(), use_gelu=activation != "relu")
     return made.view(*source.shape[:-1], -1)
 
 
@@ -162,9 +162,9 @@ def linear_problem(name: str, source: Tensor, weight: Tensor, *options: Any) -> 
 # library, and `factors[1]`, if given, is the scale of an FP8 result.
 linear = Tunable(
     [
-        *(_linear_in_torch, _linear_then_finish, _linear_with_library_gelu),
+        *(_linear_in_torch, _linear_then_finish, _linear_with_library_ending),
         *(partial(_linear_in_triton, tile) for tile in TILES),
-        *(partial(_streamed_linear, tile) for tile in STREAMED),
+        partial(_streamed_linear, STREAMED),
         *(partial(_thin_linear, tile) for tile in THIN_TILES),
     ],
     lambda source, weight, *rest: linear_problem("linear", source, weight, *rest[:3], len(rest[4])),

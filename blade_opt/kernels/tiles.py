@@ -6,14 +6,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from blade_opt.kernels.registry import tuning
+from blade_opt.kernels.registry import is_hopper_or_later, tuning
 
 MOST_PARTS = 8
 GATED = "gated_"  # before an activation: it is applied to even columns, which multiply odd ones
+LIBRARY_ENDINGS = ("gelu", "gelu_tanh", "relu")  # cuBLAS has these built in
 FEW_CHANNELS = (4, 8)  # an image is padded to one of these, so that a pixel is one load
 _MOST_SMALL_TILES, _FEWEST_LARGE_TILES = 400, 90  # around a GPU's multiprocessors
 _LEAST_PART_DEPTH = 256
-_MOST_SHALLOW = 192
 
 
 class Tile(NamedTuple):
@@ -34,22 +34,13 @@ class Tile(NamedTuple):
         return max(1, min(room, MOST_PARTS, weight.numel() // len(weight) // _LEAST_PART_DEPTH))
 
 
-LARGE = [Tile(128, 128, 64, 8, 3), Tile(128, 128, 64, 4, 3), Tile(128, 64, 64, 4, 3)]
-LARGE += [Tile(64, 128, 64, 4, 4)]
-SMALL = [Tile(64, 64, 64, 4, 6), Tile(64, 32, 128, 4, 4), Tile(64, 16, 128, 4, 5)]
-SMALL += [Tile(64, 32, 128, 4, 6), Tile(32, 32, 256, 4, 4), Tile(16, 32, 256, 4, 5)]
+_LARGE = [Tile(128, 128, 64, 4, 3), Tile(128, 64, 64, 4, 3), Tile(64, 128, 64, 4, 4)]
+_SMALL = [Tile(64, 64, 64, 4, 6), Tile(64, 32, 128, 4, 4), Tile(64, 16, 128, 4, 5)]
 SPLIT = [Tile(64, 64, 64, 4, 6, 1), Tile(64, 64, 64, 4, 6, 2)]
 SPLIT += [Tile(64, 32, 128, 4, 4, 1), Tile(64, 32, 128, 4, 4, 2)]
-# For little depth. They take little shared memory, so that many programs wait for loads at once.
-SHALLOW = [
-    Tile(128, 64, 32, 4, 2),
-    Tile(128, 32, 32, 4, 2),
-    Tile(64, 64, 64, 4, 1),
-    Tile(64, 128, 32, 4, 2),
-]
-TILES = [*LARGE, *SMALL, *SPLIT, *SHALLOW]
-STREAMED = [Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 4, 5)]
-STREAMED += [Tile(64, 128, 64, 4, 6), Tile(64, 64, 128, 4, 4), Tile(64, 32, 128, 4, 5)]
+_NARROW = [Tile(128, 32, 32, 4, 2), Tile(64, 64, 64, 4, 1)]  # for a mobile net's few channels
+TILES = [*_LARGE, *_SMALL, *SPLIT, *_NARROW]
+STREAMED = Tile(128, 256, 64, 8, 3)
 
 
 @cache
@@ -64,17 +55,17 @@ def require_chance(tile: Tile, rows: int, weight: Tensor, activation: str = "") 
 
 
 def _has_chance(tile: Tile, rows: int, weight: Tensor, activation: str) -> bool:
-    one_tap, count = weight.shape[2:].numel() == 1, tile.needed(rows, weight)
+    count, narrow = tile.needed(rows, weight), weight.dtype.itemsize == 1
+    pointwise = weight.dim() == 4 and weight.shape[2:].numel() == 1
     if tile.fill:
         return tile.parts(rows, weight) > 1 and rows > tile.rows // 8
-    if tile in SHALLOW:
-        return one_tap and weight.shape[1] <= _MOST_SHALLOW and count > _MOST_SMALL_TILES
-    if tile in STREAMED and tile.rows == 64:
-        return _FEWEST_LARGE_TILES // 3 <= count <= _MOST_SMALL_TILES and rows > 32
-    if tile in SMALL:
-        suits_rows = rows <= 4 * tile.rows or tile.rows == 64
-        return count <= _MOST_SMALL_TILES and suits_rows and (one_tap or tile.rows == 64)
-    if weight.dtype.itemsize == 1 or (tile in STREAMED and activation):
-        return count >= _FEWEST_LARGE_TILES
-    # cuBLAS wins large linear layers that need no second pass, and cuDNN large windows.
-    return count >= _FEWEST_LARGE_TILES and weight.dim() == 4 and one_tap and tile.warps == 4
+    if tile in _SMALL:
+        return count <= _MOST_SMALL_TILES
+    if tile in _NARROW:
+        return pointwise and len(weight) % 64 != 0 and count > _MOST_SMALL_TILES
+    # cuDNN wins large windows, and cuBLAS the large linear layers that it can also end.
+    if tile == STREAMED:
+        wins = bool(activation) and (narrow or activation not in LIBRARY_ENDINGS)
+    else:
+        wins = pointwise or (narrow and not is_hopper_or_later(weight.device))
+    return wins and count >= _FEWEST_LARGE_TILES

@@ -10,7 +10,7 @@ from torch import fx
 from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype as onnx_dtype
 
 from blade_opt.backends.onnx.dialect import ConversionError
-from blade_opt.ir.nodes import arguments, aten, is_constant, packet, value
+from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, value
 from blade_opt.kernels.attention import masked_score
 
 __all__ = ["OWN_CONVERSIONS", "converts", "onnx_dtype"]
@@ -19,6 +19,7 @@ __all__ = ["OWN_CONVERSIONS", "converts", "onnx_dtype"]
 OWN_CONVERSIONS: dict[Any, Callable[..., Any]] = {}
 
 
+_COPIES = families("clone contiguous to reshape transpose permute unflatten unsqueeze expand")
 _ARITHMETIC = {aten.add: "Add", aten.sub: "Sub", aten.rsub: "Sub", aten.mul: "Mul", aten.div: "Div"}
 
 
@@ -168,7 +169,9 @@ def _attention(to: Any, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
     bias, live = (
         _bias(to, given["attn_mask"], fakes[0]) if given["attn_mask"] is not None else (None,) * 2
     )
-    if to.dialect.fused_attention and _suits_fused_kernel(fakes):
+    # TensorRT for RTX 1.4 ends the process if its fused kernel gets one tensor for both.
+    distinct = _copied_from(node.args[0]) is not _copied_from(node.args[1])
+    if to.dialect.fused_attention and distinct and _suits_fused_kernel(fakes):
         fused = to.op.Attention(query, key, values, bias, is_causal=given["is_causal"], scale=scale)
         result = fused[0]
     else:
@@ -182,6 +185,12 @@ def _attention(to: Any, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
         scores = scores if bias is None else to.op.Add(scores, bias)
         result = to.op.MatMul(to.op.Softmax(scores, axis=-1), values)
     return result if live is None else to.op.Mul(result, live)
+
+
+def _copied_from(node: Any) -> fx.Node:
+    """Through all that a backend might see through."""
+    scaled = packet(node) in (aten.mul, aten.div) and len(node.all_input_nodes) == 1
+    return _copied_from(node.all_input_nodes[0]) if scaled or packet(node) in _COPIES else node
 
 
 def _suits_fused_kernel(fakes: list[torch.Tensor]) -> bool:

@@ -12,18 +12,17 @@ from blade_opt.kernels.tiles import Tile, multiprocessors
 from blade_opt.kernels.triton.endings import activate, activation_number, columns_per_result, gated
 from blade_opt.kernels.triton.launch import aligned, launch, saturated, tile_place, wait_for_inputs
 
-_LEAST_LOOPING_ROWS = 128  # one such tile fills a multiprocessor, so its program takes the next too
-
 
 @triton.jit(do_not_specialize=["rows", "columns", "depth", "has_bias"])
 def _streamed_product(
     bias, source, weight, out, rows, columns, depth, has_bias, scale, out_scale,
     ACTIVATION: tl.constexpr, PER: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, LOOPS: tl.constexpr, OVERLAP: tl.constexpr,
+    DEPTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
+    """A tile fills a multiprocessor, so a program goes on to the next, and loads it meanwhile."""
     tiles = tl.cdiv(rows, ROWS) * tl.cdiv(columns, COLUMNS)
     wait_for_inputs(OVERLAP)
-    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=LOOPS):
+    for tile in tl.range(tl.program_id(0), tiles, tl.num_programs(0), flatten=True):
         top, left = tile_place(tile, rows, columns, ROWS, COLUMNS)
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for step in range(tl.cdiv(depth, DEPTH)):
@@ -53,7 +52,6 @@ def streamed_product(
     """Every row of every tensor must be a multiple of 16 bytes long."""
     (columns, depth), per = weight.shape, columns_per_result(activation)
     rows, step = source.numel() // depth, tile.depth * 2 // source.dtype.itemsize
-    tiles, loops = tile.needed(rows, weight), tile.rows >= _LEAST_LOOPING_ROWS
 
     def in_tiles(tensor: torch.Tensor, *shape: int) -> TensorDescriptor:
         width = tensor.shape[-1]
@@ -61,13 +59,13 @@ def streamed_product(
 
     launch(
         _streamed_product,
-        (min(tiles, multiprocessors(out.device)) if loops else tiles,),
+        (min(tile.needed(rows, weight), multiprocessors(out.device)),),
         weight.view(torch.float16) if bias is None else bias,
         in_tiles(aligned(source), tile.rows, step),
         in_tiles(aligned(weight), tile.columns, step),
         in_tiles(out, tile.rows, tile.columns // per),
         *(rows, columns, depth, int(bias is not None), *scales),
-        *(activation_number(activation), per, tile.rows, tile.columns, step, loops),
+        *(activation_number(activation), per, tile.rows, tile.columns, step),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )

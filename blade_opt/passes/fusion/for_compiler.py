@@ -1,8 +1,4 @@
-"""Takes endings out of products again, where a compiler will make a pass over the result anyway.
-
-A library's product needs a pass of its own for its ending, which the compiler could not join to
-the next. The product alone is never slower.
-"""
+"""Moves work out of blade_opt's ops, where a compiler can join it to the ops beside them."""
 
 from typing import Any
 
@@ -10,23 +6,45 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, copy_graph, emit, families, packet, replace
-from blade_opt.kernels.convolutions import conv
+from blade_opt.kernels.convolutions import conv, conv_sum, global_mean, max_pool
+from blade_opt.kernels.normalization import add_norm, linear_norm
 from blade_opt.kernels.products import linear
 from blade_opt.kernels.tiles import GATED
 from blade_opt.passes.fusion.matching import calls_of
 
 _ALSO_COMPILED = families("cat batch_norm group_norm mean sum to leaky_relu hardsigmoid prelu")
+_LAYOUTS = {
+    **dict.fromkeys((conv, conv_sum, max_pool, global_mean), torch.channels_last),
+    **dict.fromkeys((linear, linear_norm, add_norm), torch.contiguous_format),
+}
 
 
-def with_open_endings(source: fx.Graph) -> fx.Graph:
+def for_compiler(source: fx.Graph) -> fx.Graph:
     graph = copy_graph(source)
+    _open_endings(graph)
+    _show_copies(graph)
+    return graph
+
+
+def _show_copies(graph: fx.Graph) -> None:
+    """An op would copy an input that lies otherwise. The compiler can make it so at once."""
+    for node in calls_of(graph, *_LAYOUTS):
+        layout = _LAYOUTS[node.target]
+        for place, (name, given) in enumerate(arguments(node).items()):
+            if name in ("source", "residual", "shortcut") and given is not None:
+                with graph.inserting_before(node):
+                    dense = emit(graph, node, aten.contiguous.default, given, memory_format=layout)
+                node.update_arg(place, dense)
+
+
+def _open_endings(graph: fx.Graph) -> None:
+    """Where a pass over the result follows anyway. A library would need one more for the ending."""
     for node in calls_of(graph, conv, linear):
         given = arguments(node)
         whole = given.get("factors") or given["activation"].startswith(GATED)
         if not whole and all(map(_is_compiled, node.users)):
             with graph.inserting_before(node):
                 replace(node, _step_by_step(graph, node, given))
-    return graph
 
 
 def _is_compiled(node: fx.Node) -> bool:

@@ -53,7 +53,9 @@ def test_bert_is_one_engine_over_a_range(built):
 
 
 @pytest.mark.parametrize("one_tensor", [False, True])
-def test_attention_of_a_tensor_with_itself_is_not_fused(one_tensor, built, tmp_path):
+def test_attention_of_a_tensor_with_itself_is_not_fused(one_tensor, built, tmp_path, monkeypatch):
+    monkeypatch.setattr(convert, "allows_tf32", lambda node: None)
+
     def body(m, x):
         return nn.functional.scaled_dot_product_attention(x, x.clone() if one_tensor else m.a(x), x)
 

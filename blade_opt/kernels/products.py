@@ -102,7 +102,7 @@ def _linear_then_finish(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 def _linear_with_library_ending(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    """cuBLAS has GELU's tanh form only, which is within half-precision rounding of the exact one."""
+    """cuBLAS's GELU is the tanh form, which is within half-precision rounding of the exact one."""
     bias, residual, activation, scales, _ = rest
     plain = bias is not None and residual is None and scales is None
     if not (plain and activation in LIBRARY_ENDINGS):

@@ -48,8 +48,8 @@ def photos():
     return [blade_opt.Sample([torch.rand(3, 480, 640, device="cuda").half()]) for _ in range(4)]
 
 
-def image_case(model, batch, **extras):
-    return Case(model, lambda: [models.images(batch, "cuda")], extras)
+def image_case(model, batch, side=224, **extras):
+    return Case(model, lambda: [models.images(batch, "cuda", side=side)], extras)
 
 
 def text_case(model, batch, length=128, **extras):
@@ -103,6 +103,12 @@ CASES = {
     "llama-16": text_case(models.llama, 16, 512),
     "wav2vec2-1": Case(models.wav2vec2, lambda: [models.sound(1, 3, "cuda")]),
     "wav2vec2-16": Case(models.wav2vec2, lambda: [models.sound(16, 10, "cuda")]),
+    "clip-1": image_case(models.clip, 1),
+    "clip-128": image_case(models.clip, 128),
+    "deberta-1": text_case(models.deberta, 1, 64),
+    "deberta-16": text_case(models.deberta, 16, 256),
+    "deeplab-1": image_case(models.deeplab, 1, side=512),
+    "deeplab-8": image_case(models.deeplab, 8, side=512),
 }
 
 
@@ -145,9 +151,11 @@ FURTHER = {
 }
 
 
-def jobs_for(name, only):
+def jobs_for(name, only, all_apart):
     """The rivals of a case, by process. One that is slow to prepare gets its own."""
     rivals = list(rivals_for(name, only))
+    if all_apart:
+        return [[each] for each in rivals]
     together = [each for each in rivals if not each.startswith(CASES[name].apart)]
     apart = [[each for each in rivals if each.startswith(start)] for start in CASES[name].apart]
     return [job for job in (together, *apart) if job]
@@ -196,13 +204,20 @@ def main():
     parser.add_argument("out", type=Path)
     parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--only", action="append", help="a rival to run; default: all")
+    parser.add_argument(
+        "--apart",
+        action="store_true",
+        help="a fresh process for each rival, to compare preparation",
+    )
     parser.add_argument("--duration", type=float, default=0.3, help="seconds of timing per rival")
     parser.add_argument("--limit", type=float, default=1800, help="seconds for all preparation")
     options = parser.parse_args()
     options.out.mkdir(parents=True, exist_ok=True)
     spawn = multiprocessing.get_context("spawn")
     jobs = [
-        (name, *job) for name in options.cases for job in enumerate(jobs_for(name, options.only))
+        (name, *job)
+        for name in options.cases
+        for job in enumerate(jobs_for(name, options.only, options.apart))
     ]
     shared = (options, time.time() + options.limit, spawn.Barrier(len(jobs)), spawn.Lock())
     workers = [spawn.Process(target=run_job, args=(*job, *shared)) for job in jobs]

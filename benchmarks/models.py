@@ -58,6 +58,31 @@ def wav2vec2() -> nn.Module:
     return transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config()).eval()
 
 
+def clip() -> nn.Module:
+    """The image half of CLIP ViT-B/32."""
+    return transformers.CLIPVisionModel(transformers.CLIPVisionConfig()).eval()
+
+
+def deberta() -> nn.Module:
+    """As DeBERTa-v3-base."""
+    sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+    config = transformers.DebertaV2Config(
+        num_hidden_layers=12,
+        relative_attention=True,
+        position_buckets=256,
+        pos_att_type=["p2c", "c2p"],
+        norm_rel_ebd="layer_norm",
+        share_att_key=True,
+        position_biased_input=False,
+        **sizes,
+    )
+    return transformers.DebertaV2Model(config).eval()
+
+
+def deeplab() -> nn.Module:
+    return with_real_statistics(detector("deeplabv3_resnet50"), torch.randn(4, 3, 224, 224))
+
+
 def sound(batch: int, seconds: int, device: str) -> Sample:
     return Sample(torch.randn(batch, seconds * 16000, device=device, dtype=torch.float16))
 

@@ -7,8 +7,11 @@ from typer.testing import CliRunner
 
 import blade_opt
 from blade_opt.backends import inductor
-from blade_opt.backends.fused import FusedEngine, graph_source
+from blade_opt.backends.base import Backend
+from blade_opt.backends.fused import Fused, FusedEngine, graph_source
+from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.cli import app
+from blade_opt.pipeline import candidates
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
 
@@ -66,6 +69,34 @@ def test_winograd_convolutions_keep_torchs_answer(timings, tmp_path):
         check(each, module, x)
         check(each, module, x[:1])
         check(each, module, x.index_fill(2, torch.tensor(5), torch.nan), engines=False)
+
+
+def test_a_backend_that_needs_many_engines_is_not_tried(timings, monkeypatch):
+    monkeypatch.setattr(OnnxRuntime, "most_engines_tried", 1)
+    module, options = Net(lambda m, x: m.b(m.a(x).sin())), {"torch_executed_ops": ["aten::sin"]}
+    tried = blade_opt.optimize(module, torch.randn(2, 8), **options)
+    assert not report(tried)["clusters"] and "2 engines" in report(tried)["notes"][0]
+    assert len(report(optimize(module, torch.randn(2, 8), **options))["clusters"]) == 2
+
+
+def test_background_builds_run_beside_the_others(timings, monkeypatch):
+    timings.update(torch=20, onnxruntime=19, fused=5, inductor=9)
+    steps = []
+
+    def start(self, job):
+        steps.append(f"start {self.name}")
+        return lambda: steps.append(f"finish {self.name}") or FusedEngine(graph_source(job))
+
+    for backend in (Fused, inductor.Inductor):
+        monkeypatch.setattr(backend, "__init__", Backend.__init__)
+        monkeypatch.setattr(backend, "start", start)
+    monkeypatch.setattr(Fused, "builds_in_background", True)
+    monkeypatch.setitem(candidates.BY_DEVICE, "cpu", ["onnxruntime", "fused", "inductor"])
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
+    check(fast, module, torch.randn(2, 8))
+    assert steps == ["start inductor", "start fused", "finish inductor", "finish fused"]
+    assert report(fast)["placements"][0]["chosen"] == "fused"
 
 
 def test_a_missing_compiler_only_removes_a_candidate(timings, monkeypatch):

@@ -7,6 +7,7 @@ import transformers
 from torch import nn
 
 from benchmarks.real_data import SENTENCES, normalized, photos
+from blade_opt.ir.program import held_by
 from tests.support import check, optimize, report
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -29,6 +30,18 @@ def test_minilm_is_one_engine(minilm, dtype, device):
     assert len(report(fast)["clusters"]) == 1
     for texts in (SENTENCES[7:8], SENTENCES[7:], SENTENCES[10:]):
         check(fast, module, **tokenize(texts))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+def test_minilm_in_fp8_on_other_sentences(minilm, device):
+    module, tokenize = minilm
+    samples = [tokenize(SENTENCES[9:10]), tokenize(SENTENCES[:7])]
+    fast = optimize(module.half(), samples, device, backend="fused", precision="fp8")
+    [engine] = fast._blade_session.stretches[0].layouts[0].engines
+    assert any(each.dtype.itemsize == 1 for each in held_by(engine.source["graph"]).values())
+    for texts in (SENTENCES[7:8], SENTENCES[7:], SENTENCES[10:]):
+        check(fast, module, **tokenize(texts), tolerance=0.1)
 
 
 def test_resnet_is_one_engine():

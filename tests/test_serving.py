@@ -18,6 +18,7 @@ from blade_opt.compare import relative_error
 from blade_opt.ir.blank_inputs import runs_on_zeros
 from blade_opt.ir.program import call_target
 from blade_opt.pipeline import bounds
+from blade_opt.runtime.cuda_graphs import MAX_CONTEXTS
 from tests.support import Net, assert_close, check, engine_calls, optimize, report
 
 GPU_BACKENDS = ["tensorrt", "fused", "inductor"]
@@ -181,3 +182,16 @@ def test_without_tensorrt_it_says_what_to_install(monkeypatch):
         fast = optimize(module, x, "cuda")
     check(fast, module, x, engines=None)
     assert report(fast)["fallbacks"][0]["kind"] == "no_backend"
+
+
+@pytest.mark.gpu
+def test_tensorrt_contexts_are_few_however_many_shapes_repeat():
+    module = Net(lambda m, x: m.a(x).relu())
+    fast = optimize(module, [torch.randn(n, 8, device="cuda") for n in (1, 40)], "cuda")
+    [stretch] = fast._blade_session.stretches
+    with fast._blade_session.graphs.warming():
+        for rows in [*range(1, 24)] * 2:
+            check(fast, module, torch.randn(rows, 8, device="cuda"))
+    assert fast._blade_session.graphs.size == len(stretch.hot) + MAX_CONTEXTS
+    [engine] = stretch.layouts[0].engines
+    assert len(engine._contexts) == 1  # the range's; each hot shape's went to its graph

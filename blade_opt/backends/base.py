@@ -1,5 +1,6 @@
 """The interface that every backend meets."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -44,6 +45,7 @@ class Backend(ABC):
     wants_fusion = False  # whether it is given graphs after `passes.fusion`
     tries_winograd = False  # whether `auto` also times it after `passes.winograd`
     stalls_on_new_shapes = False  # as for its engines
+    most_engines_tried = math.inf  # in one stretch, by `auto`
     least_seconds = 0.0  # a build cannot be stopped, so none starts with less of the budget left
 
     def __init__(self, device: torch.device) -> None:

@@ -82,7 +82,7 @@ def _among_the_leaders(boxes: Tensor, scores: Tensor, classes: Tensor, *rest: An
         loops = count > _LOOPS_ABOVE
         apart, groups = leading.where(loops, apart), kinds * loops
     kept = triton_module("suppression").suppress(
-        apart.contiguous(), threshold, len(order), groups=groups, eligible=present
+        apart.contiguous(), threshold, len(order), groups=groups, eligible=present, wanted=limit
     )
     best = order[kept.nonzero_static(size=min(limit, len(order)), fill_value=0)[:, 0]]
     found, seen, count = torch.stack([kept.sum(), present.sum(), count]).tolist()

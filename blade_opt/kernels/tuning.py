@@ -165,7 +165,9 @@ def _agrees(tunable: Tunable, implementation: Implementation, args: tuple[Any, .
                 return False
     except NotImplementedError:
         return False
-    except Exception as error:  # beyond this GPU; Triton's errors share no base class
-        _log.debug("%s: %s", implementation, summarize(error))
+    except Exception as error:  # the libraries' errors share no base class
+        too_large = type(error).__name__ == "OutOfResources"  # for this GPU
+        level = logging.DEBUG if too_large else logging.WARNING
+        _log.log(level, "The kernel %s is not used: %s", implementation, summarize(error))
         return False
     return True

@@ -112,7 +112,13 @@ class Draft:
         graph, device = self.stretch.graph, self._context.device
         self._partition = Partition(graph, lambda node: node not in self._refused, device)
         self._started: list[_Started] = []
-        pending = self._unbuilt()
+        pending, count = self._unbuilt(), len(self._partition.pieces)
+        if self._context.measures and count > self.backend.most_engines_tried:
+            cause = f"{self.label} was not tried on a stretch that would take {count} engines."
+            self._context.session.plan.note(cause)
+            for piece in pending:
+                self._refuse(piece, (Reason.SLOWER, cause))
+            return
         for piece, part in zip(pending, self.stretch.inside(pending)):
             self._start(piece, part)
 

@@ -18,6 +18,7 @@ import torch
 from blade_opt.runtime.capture_streams import CaptureStream, lend_stream
 
 MAX_GRAPHS = 256
+MAX_CONTEXTS = 16  # in graphs of shapes that are not hot
 _ALIGNMENT = 256
 _capturing = threading.RLock()  # Torch allows one capture at a time in a process
 
@@ -36,7 +37,7 @@ class GraphStore:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.lock = threading.RLock()
-        self.size = 0
+        self.size = self.contexts = 0
         self._pool: Any = None
         self._side: CaptureStream | None = None
         self._anchor: torch.cuda.CUDAGraph | None = None
@@ -135,7 +136,7 @@ class GraphStore:
 
     def reset(self) -> None:
         """Starts a new pool, so that the old one is freed with its last graph."""
-        self._anchor, self.size = None, 0
+        self._anchor, self.size, self.contexts = None, 0, 0
         self._buffer = self._buffer.new_empty(0)
 
     @contextmanager

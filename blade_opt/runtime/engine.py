@@ -13,6 +13,7 @@ class Engine(ABC):
     source: dict[str, Any]  # what it is built from, as data, for a rebuild on another machine
 
     stalls_on_new_shapes = False  # whether it compiles kernels during such a call
+    needs_a_context = False  # for each CUDA graph; one of TensorRT for RTX holds 70 MB on an H100
 
     @abstractmethod
     def __call__(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:

@@ -14,7 +14,7 @@ from blade_opt.errors import summarize
 from blade_opt.ir.blank_inputs import runs_on_zeros
 from blade_opt.ir.program import compile_graph
 from blade_opt.plan import Cluster, Fallback
-from blade_opt.runtime.cuda_graphs import Replay
+from blade_opt.runtime.cuda_graphs import MAX_CONTEXTS, Replay
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss, Session
 
@@ -111,9 +111,14 @@ class Stretch:
         if graphs is None or not self._capturable or shapes in self._replays:
             return
         layout = self.layout_for(shapes)
+        contexts = sum(each.needs_a_context for each in layout.engines) * (shapes not in self.hot)
+        if graphs.contexts + contexts > MAX_CONTEXTS:
+            self.session.plan.note(f"To bound TensorRT's memory, {self.name} captures no more.")
+            return
         try:
             self._replays[shapes] = (graphs.capture(layout.for_capture(), inputs), layout)
             graphs.size += 1
+            graphs.contexts += contexts
         except Miss:
             pass  # the call itself misses next, and is counted there
         except RuntimeError as error:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +15,7 @@ from blade_opt.backends.onnx.differences import TENSORRT
 from blade_opt.backends.tensorrt.builder import Builder, profiles_for
 from blade_opt.backends.tensorrt.engine import TensorRTEngine
 from blade_opt.backends.tensorrt.library import load_library
+from blade_opt.ir.nodes import calls_in
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
@@ -25,6 +26,7 @@ class TensorRT(OnnxBackend):
     name = "tensorrt"
     dialect = TENSORRT
     precisions = ("fp16", "bf16")
+    most_engines_tried = 4  # each has a context, whose memory TensorRT keeps even if it loses
 
     def __init__(self, device: torch.device) -> None:
         if device.type != "cuda":
@@ -34,6 +36,8 @@ class TensorRT(OnnxBackend):
         self.stalls_on_new_shapes = self._library.is_rtx
         self.builds_in_background = self._library.is_rtx  # the other package times kernels
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
+        self._kernels: dict[Hashable, bytes] = {}
+        self._compiling = threading.Lock()  # TensorRT compiles for one engine at a time anyway
         with torch.cuda.device(device):
             self._builder = Builder(self._library)
 
@@ -66,8 +70,11 @@ class TensorRT(OnnxBackend):
         with torch.cuda.device(self.device):  # a builder serves one thread
             plan = Builder(self._library).build(path, profiles, job.allows_tf32)
         engine = TensorRTEngine(self._library, plan, profiles, self.device)
+        kind = (*(node.target for node in calls_in(job.graph)), *profiles)
         try:
-            engine.prepare()
+            with self._compiling:  # a model repeats its layers, which can share their kernels
+                engine.prepare(self._kernels.get(kind, b""))
+                self._kernels.setdefault(kind, engine.compiled_kernels())
         except Miss as error:
             raise BuildError(str(error)) from error
         return engine

@@ -28,6 +28,8 @@ class _Context:
 
 
 class TensorRTEngine(Engine):
+    needs_a_context = True
+
     def __init__(
         self, library: Library, plan: Any, profiles: Sequence[Range], device: torch.device
     ) -> None:
@@ -45,6 +47,7 @@ class TensorRTEngine(Engine):
         self._options, self._kernels = library.context_options(engine)
         self._contexts: dict[int, _Context] = {}
         self._lock = threading.Lock()
+        self._lender: TensorRTEngine | None = None
 
     def prepare(self, kernels: bytes = b"") -> None:
         """Makes a context for each profile now, since TensorRT for RTX compiles kernels then."""
@@ -53,18 +56,27 @@ class TensorRTEngine(Engine):
         with torch.cuda.device(self._device):
             self._contexts = {index: self._context(index) for index in range(len(self.profiles))}
 
+    def compiled_kernels(self) -> bytes:
+        """Those of TensorRT for RTX, which `prepare` takes."""
+        return b"" if self._kernels is None else bytes(self._kernels.serialize())
+
     def serialize(self) -> tuple[bytes, bytes]:
-        """The engine, and the kernels that TensorRT for RTX has compiled for it."""
-        kernels = b"" if self._kernels is None else bytes(self._kernels.serialize())
-        return bytes(self._engine.serialize()), kernels
+        return bytes(self._engine.serialize()), self.compiled_kernels()
 
     def for_capture(self) -> "TensorRTEngine":
         """A captured graph points into its context, so no other call may change that context."""
         twin = copy.copy(self)
-        twin._contexts, twin._lock = {}, threading.Lock()
+        twin._contexts, twin._lock, twin._lender = {}, threading.Lock(), self
         return twin
 
     def _context(self, profile: int) -> _Context:
+        extent = self.profiles[profile]
+        if (
+            self._lender and extent.min == extent.max
+        ):  # the graph will serve all calls of that shape
+            with self._lender._lock:
+                if profile in self._lender._contexts:
+                    return self._lender._contexts.pop(profile)
         native = self._engine.create_execution_context(self._options)
         stream = torch.cuda.current_stream().cuda_stream
         if native is None or not native.set_optimization_profile_async(profile, stream):

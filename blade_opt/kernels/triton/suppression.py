@@ -60,22 +60,24 @@ def _packed(flags):
     return tl.sum(flags.to(tl.int32).reshape(_WORDS, 32) << tl.arange(0, 32)[None, :], 1)
 
 
-@triton.jit(do_not_specialize=["total", "words"])
-def _settle(bits, ends, eligible, kept_bits, order, kept, total, words, OVERLAP: tl.constexpr):
+@triton.jit(do_not_specialize=["total", "words", "wanted"])
+def _settle(
+    bits, ends, eligible, kept_bits, order, kept, total, words, wanted, OVERLAP: tl.constexpr
+):
     wait_for_inputs(OVERLAP)
     start, count = _class_of(ends, total, tl.program_id(0))
     kept_bits += tl.program_id(0) * words
-    for first in range(0, count, _BLOCK):
+    first = 0
+    while first < count and wanted > 0:
         at = first + tl.arange(0, _BLOCK)
         present, rows = at < count, bits + start + at[None, :]
+        spared = present if eligible is None else tl.load(eligible + at, present, other=0)
         hits = tl.zeros((32, _BLOCK), tl.int32)
         for chunk in range(0, first // 32, 32):
             word = (chunk + tl.arange(0, 32))[:, None]
             marks = tl.load(rows + word * total, (word < first // 32) & present[None, :], other=0)
             hits |= marks & tl.load(kept_bits + word, word < first // 32, other=0)
-        spared = present & (tl.max((hits != 0).to(tl.int32), 0) == 0)
-        if eligible is not None:
-            spared &= tl.load(eligible + at, present)
+        spared &= tl.max((hits != 0).to(tl.int32), 0) == 0
         own = first // 32 + tl.arange(0, _WORDS)
         inner = tl.load(rows + own[:, None] * total, present[None, :], other=0)
         # A box depends only on better ones, so each round settles at least one more.
@@ -87,6 +89,7 @@ def _settle(bits, ends, eligible, kept_bits, order, kept, total, words, OVERLAP:
         tl.store(kept_bits + own, _packed(alive))
         places = start + at if order is None else tl.load(order + start + at, present)
         tl.store(kept + places, alive, present)
+        first, wanted = first + _BLOCK, wanted - tl.sum(alive.to(tl.int32))
         tl.debug_barrier()
 
 
@@ -98,19 +101,32 @@ def suppress(
     order: torch.Tensor | None = None,
     groups: torch.Tensor | None = None,
     eligible: torch.Tensor | None = None,
+    wanted: int | None = None,
 ) -> torch.Tensor:
     """Whether each box stays. They are sorted by class, then by falling score.
 
     A class has at most `most` boxes, and stops at its `ends`. `order` is where each answer goes.
     Without `ends`, boxes meet only within their `groups`, and only the `eligible` take part.
+    Soon after `wanted` boxes have stayed, the rest are dropped.
     """
     total, classes = len(boxes), 1 if ends is None else len(ends)
     blocks = triton.cdiv(most, _BLOCK.value)
     words = blocks * _WORDS.value
     bits = boxes.new_empty((words, total), dtype=torch.int32)
-    kept_bits, kept = bits.new_empty((classes, words)), bits.new_empty(total, dtype=torch.bool)
+    kept_bits, kept = bits.new_empty((classes, words)), bits.new_zeros(total, dtype=torch.bool)
     launch(_mark_overlaps, (classes, blocks, words), boxes, ends, groups, bits, total, threshold)
     launch(
-        _settle, (classes,), bits, ends, eligible, kept_bits, order, kept, total, words, num_warps=8
+        _settle,
+        (classes,),
+        bits,
+        ends,
+        eligible,
+        kept_bits,
+        order,
+        kept,
+        total,
+        words,
+        min(wanted or total, total),
+        num_warps=8,
     )
     return kept

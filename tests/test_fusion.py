@@ -148,6 +148,35 @@ def test_written_out_attention(fused, randn, never):
     check(fast, module, *given)
 
 
+def test_two_attentions_that_share_a_mask_and_end_in_the_other_order(fused, randn):
+    def body(m, x, y, mask):
+        first, second = ((a @ b.transpose(2, 3) + mask).softmax(-1) for a, b in ((x, y), (y, x)))
+        return second @ x + first @ y
+
+    def sample():
+        return *randn(2, 2, 2, 8, 16).half() / 2, randn(2, 1, 1, 8).half()
+
+    module = Net(body).half()
+    fast, ops = fused(module, sample())
+    assert own_ops(ops).count("written_attention") == 2
+    check(fast, module, *sample())
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda m, x: F.silu(F.linear(x, m.a.weight, m.a.bias[:1])) * m.b(x),
+        lambda m, x: m.a.bias * (x.int() * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()),
+        lambda m, x: F.conv1d(x[None] * 1j, m.a.weight[..., None] * 1j, m.a.bias * 1j).abs(),
+    ],
+)
+def test_look_alikes_keep_their_meaning(fused, randn, body):
+    module = Net(body)
+    fast, ops = fused(module, randn(8, 8).round())
+    assert not {"add_norm", "conv"} & set(own_ops(ops))
+    check(fast, module, randn(8, 8) * 3, tolerance=5e-3)
+
+
 def test_queries_scaled_first_do_not_overflow(fused, randn):
     module = Net(lambda m, x: ((x / 64) @ x.transpose(2, 3)).softmax(-1) @ x).half()
     fast, ops = fused(module, randn(2, 2, 8, 16).half())

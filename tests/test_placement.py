@@ -1,5 +1,9 @@
 """`backend="auto"`, Inductor, and the time budget."""
 
+import threading
+from collections import Counter
+from functools import reduce
+
 import pytest
 import torch
 from torch import nn
@@ -12,6 +16,7 @@ from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.cli import app
 from blade_opt.pipeline import candidates
+from blade_opt.pipeline.context import Context
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
 
@@ -124,6 +129,18 @@ def test_no_time_leaves_a_working_module():
     fast = optimize(module, torch.randn(2, 8), time_budget=0)
     check(fast, module, torch.randn(2, 8), engines=None)
     assert left_in_torch(fast) == {"aten::linear": "out_of_time"}
+
+
+@pytest.mark.gpu
+def test_builds_in_the_background_end_with_the_budget(monkeypatch):
+    left = iter([9] * 12)  # enough to start each build
+    monkeypatch.setattr(Context, "seconds_left", property(lambda self: next(left, 0)))
+    module = Net(lambda m, x: reduce(lambda y, _: m.a(y).lgamma(), range(12), x))
+    x, threads = torch.randn(2, 8, device="cuda"), threading.active_count()
+    fast = optimize(module, x, "cuda", torch_executed_ops=["lgamma"], cache_limit=0, tolerance=1)
+    assert threading.active_count() == threads
+    kinds = Counter(each["kind"] for each in report(fast)["fallbacks"])
+    assert kinds["out_of_time"] + len(report(fast)["clusters"]) == 12 and engine_ops(fast)
 
 
 def test_bench_command(tmp_path):

@@ -71,3 +71,6 @@ class Backend(ABC):
         times. So finishing must capture no CUDA graph, which another thread could spoil.
         """
         return partial(self.build, job)
+
+    def stop(self) -> None:  # noqa: B027
+        """Ends the work in the background. A build that had not begun raises CancelledError."""

@@ -96,27 +96,29 @@ def start_checked(
     backend: Backend, part: Part, name: str, tolerance: Tolerance, dump: Path | None = None
 ) -> Callable[[], Built]:
     """The result finishes the build, and checks it."""
-    ranges = ranges_of(placeholders(part.graph), part.bounds)
     try:
-        finish = backend.start(Job(name, part.graph, ranges, part.samples, dump))
+        return partial(_checked, backend.start(_job(part, name, dump)), part, tolerance)
     except BuildError as error:
         return partial(_unbuilt, error)
 
-    def checked() -> Built:
-        try:
-            engine = finish()
-        except BuildError as error:
-            return _unbuilt(error)
-        found = part.check(engine, part.run_on_samples(), tolerance, past_ties=True)
-        failure = (Reason.DISAGREES, found.problem) if found.problem else None
-        return Built(engine, found.error, failure)
 
-    return checked
+def build_checked(backend: Backend, part: Part, name: str, tolerance: Tolerance) -> Built:
+    return _checked(partial(backend.build, _job(part, name, None)), part, tolerance)
+
+
+def _job(part: Part, name: str, dump: Path | None) -> Job:
+    ranges = ranges_of(placeholders(part.graph), part.bounds)
+    return Job(name, part.graph, ranges, part.samples, dump)
+
+
+def _checked(build: Callable[[], Engine], part: Part, tolerance: Tolerance) -> Built:
+    try:
+        engine = build()
+    except BuildError as error:
+        return _unbuilt(error)
+    found = part.check(engine, part.run_on_samples(), tolerance, past_ties=True)
+    return Built(engine, found.error, (Reason.DISAGREES, found.problem) if found.problem else None)
 
 
 def _unbuilt(error: BuildError) -> Built:
     return Built(None, failure=(Reason.BUILD_FAILED, str(error)))
-
-
-def build_checked(backend: Backend, part: Part, name: str, tolerance: Tolerance) -> Built:
-    return start_checked(backend, part, name, tolerance)()

@@ -1,6 +1,8 @@
 """Laying out a stretch on one backend: verdicts, clusters, engines, and what is left to Torch."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -142,10 +144,9 @@ class Draft:
     def _settle(self, started: _Started, search: bool) -> None:
         """Finishes the build, or else refuses some or all of the piece's nodes."""
         (name, piece, part, tolerance, finish), context = started, self._context
-        if context.seconds_left <= 0 and not self.backend.builds_in_background:
-            return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
         context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
-        built = finish()
+        if (built := self._in_time(finish)) is None:
+            return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
         failure, culprits = built.failure, None
         if failure and search and self.backend.builds_quickly:
             context.steps.show(f"Searching {name} for the op at fault")
@@ -164,6 +165,16 @@ class Draft:
         if culprits is None:
             return self._refuse(piece, failure)
         return self._refused.update({n: why for n, why in culprits.items() if n is not None})
+
+    def _in_time(self, finish: Callable[[], Built]) -> Built | None:
+        needed = self.backend.least_seconds if self._context.measures else 0
+        if self._context.seconds_left <= needed:
+            self.backend.stop()
+            if not self.backend.builds_in_background:
+                return None
+        with suppress(CancelledError):
+            return finish()
+        return None
 
     def _layout(self) -> Layout:
         stretch, refused = self.stretch, self._refused

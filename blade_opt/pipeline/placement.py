@@ -1,7 +1,7 @@
 """Choosing, by measurement, how each stretch runs at each of its shapes."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -106,11 +106,14 @@ def _side_by_side(
         return _checked(draft.finish(), draft.stretch, part, context)
 
     in_turn = sorted(wanted, key=lambda each: each[1].builds_in_background)
-    drafts = [Draft(*each, context, search) for each in in_turn]
-    layouts = {draft.label: finished(draft) for draft in drafts}
-    for form, backend, label in wanted:
-        while _disagrees(layouts[label]) and (less := forms.with_less_lowered(backend, form)):
-            form, layouts[label] = less, finished(Draft(less, backend, label, context, search))
+    with ExitStack() as started:
+        for _, backend, _ in wanted:
+            started.callback(backend.stop)
+        drafts = [Draft(*each, context, search) for each in in_turn]
+        layouts = {draft.label: finished(draft) for draft in drafts}
+        for form, backend, label in wanted:
+            while _disagrees(layouts[label]) and (less := forms.with_less_lowered(backend, form)):
+                form, layouts[label] = less, finished(Draft(less, backend, label, context, search))
     return [layouts[label] for *_, label in wanted]
 
 

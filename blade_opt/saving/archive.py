@@ -4,9 +4,10 @@ import hashlib
 import json
 import os
 import secrets
+import stat
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -37,8 +38,9 @@ def is_saved_file(path: Path) -> bool:
 def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` only once it is whole and on disk."""
     path = path.resolve()  # so that a link keeps pointing at the file
-    if path.exists() and not path.is_file():  # a rename would replace a device or a pipe
-        raise SavedFileError("it is not a regular file")
+    with suppress(FileNotFoundError):  # one look, since another process may remove it meanwhile
+        if not stat.S_ISREG(path.stat().st_mode):  # a rename would replace a device or a pipe
+            raise SavedFileError("it is not a regular file")
     partial = path.with_name(f".{secrets.token_hex(8)}.partial")
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:

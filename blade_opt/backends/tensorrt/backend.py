@@ -19,7 +19,7 @@ from blade_opt.ir.nodes import calls_in
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
-_builders = threading.BoundedSemaphore(min(8, os.cpu_count() or 1))
+_MOST_WORKERS = 4
 
 
 class TensorRT(OnnxBackend):
@@ -36,6 +36,7 @@ class TensorRT(OnnxBackend):
         self.stalls_on_new_shapes = self._library.is_rtx
         self.builds_in_background = self._library.is_rtx  # the other package times kernels
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
+        self._workers: ThreadPoolExecutor | None = None
         self._kernels: dict[Hashable, bytes] = {}
         self._compiling = threading.Lock()  # TensorRT compiles for one engine at a time anyway
         with torch.cuda.device(device):
@@ -48,22 +49,21 @@ class TensorRT(OnnxBackend):
         """Converts now, since that traces. TensorRT then works without Python's lock."""
         if not self.builds_in_background:
             return super().start(job)
-        model, worker = self.convert(job.graph), ThreadPoolExecutor(1)
-        torch.cuda.current_stream(self.device).synchronize()  # the worker has another
+        model = self.convert(job.graph)
+        torch.cuda.current_stream(self.device).synchronize()  # the workers have another
 
         def build() -> Engine:
-            with _builders:
-                engine = self.build_converted(model, job)
+            engine = self.build_converted(model, job)
             torch.cuda.current_stream(self.device).synchronize()
             return engine
 
-        def finish() -> Engine:
-            worker.shutdown()  # while a second thread lives, calls capture no CUDA graphs
-            return built.result()
+        self._workers = self._workers or ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1))
+        return self._workers.submit(build).result
 
-        built = worker.submit(build)
-        worker.shutdown(wait=False)
-        return finish
+    def stop(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:  # while one lives, calls capture no CUDA graphs
+            workers.shutdown(cancel_futures=True)
 
     def build_model(self, path: Path, job: Job) -> Engine:
         profiles = profiles_for(job.ranges)

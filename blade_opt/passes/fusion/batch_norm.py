@@ -15,6 +15,8 @@ def fold_batch_norms(graph: fx.Graph) -> None:
         held = constants(given["weight"], given["bias"])
         if held is None or given.get("transposed") or value(node).dim() != 4:
             continue
+        if not value(node).is_floating_point():
+            continue
         weight = held[0].float()
         bias = weight.new_zeros(len(weight)) if held[1] is None else held[1].float()
         chain = [node]

@@ -70,6 +70,8 @@ def fuse_convolutions(graph: fx.Graph) -> None:
         held = constants(given["weight"], given["bias"])
         if held is None or given.get("transposed") or value(node).dim() != 4 or held[0].dim() != 4:
             continue
+        if not value(node).is_floating_point():
+            continue
         stride, padding = _pair(given["stride"]), _pair(given["padding"])
         source, weight, dense = given["input"], held[0], given["groups"] == 1
         with graph.inserting_before(node):

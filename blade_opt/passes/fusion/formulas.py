@@ -44,6 +44,7 @@ def _is_rms_norm(found: Match) -> bool:
     if not is_constant(gain) or not isinstance(found.named["eps"], float):
         return False
     alike = value(gain).dtype == source.dtype == value(found.parts[-1]).dtype
-    made = {packet(part): value(part).dtype for part in found.parts}
-    exact = made[aten.pow] == torch.float32 and set(made.values()) <= {source.dtype, torch.float32}
+    [squares] = (part for part in found.parts if packet(part) is aten.pow)
+    dtypes = {value(part).dtype for part in found.parts}
+    exact = value(squares).dtype == torch.float32 and dtypes <= {source.dtype, torch.float32}
     return alike and exact and source.dim() > 0 and sizes_of(value(gain)) == sizes_of(source)[-1:]

@@ -28,7 +28,7 @@ def _with_fixed_weights(graph: fx.Graph) -> dict[fx.Node, list[torch.Tensor]]:
     found = {}
     for node in calls_of(graph, aten.linear.default):
         held = constants(arguments(node)["weight"], arguments(node)["bias"])
-        if held is not None and held[0].dim() == 2 and (held[1] is None or held[1].dim() == 1):
+        if held and held[0].dim() == 2 and (held[1] is None or held[1].shape == held[0].shape[:1]):
             found[node] = held
     return found
 

@@ -45,7 +45,7 @@ def _gain_and_shift(node: fx.Node) -> list[Any] | None:
     held, shape = constants(given["weight"], given.get("bias")), given["normalized_shape"]
     if held is None or len(shape) != 1 or not isinstance(shape[0], int):
         return None
-    if any(each is not None and each.dtype != made.dtype for each in held):
+    if made.is_complex() or any(each is not None and each.dtype != made.dtype for each in held):
         return None
     ones = torch.ones(shape, dtype=made.dtype, device=made.device)
     no_shift = ones * 0 if packet(node) is aten.layer_norm else None

@@ -42,7 +42,7 @@ def fuse_written_attention(graph: fx.Graph) -> None:
             mask = _mask(graph, first, steps.terms) if steps.terms else None
             if steps.terms and mask is None:
                 continue
-            if mask is not None and mask not in biases:
+            if mask is not None and not (mask in biases and biases[mask] < last):
                 biases[mask] = emit_bias(graph, last, mask)
             key = emit(graph, last, aten.transpose.int, turned, 2, 3)
             given = (query, key, values, mask and biases[mask], steps.scale, query_scale or 1.0)

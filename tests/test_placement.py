@@ -135,12 +135,13 @@ def test_no_time_leaves_a_working_module():
 def test_builds_in_the_background_end_with_the_budget(monkeypatch):
     left = iter([9] * 12)  # enough to start each build
     monkeypatch.setattr(Context, "seconds_left", property(lambda self: next(left, 0)))
-    module = Net(lambda m, x: reduce(lambda y, _: m.a(y).lgamma(), range(12), x))
+    module = Net(lambda m, x: reduce(lambda y, _: m.a(y).sin(), range(12), x))
     x, threads = torch.randn(2, 8, device="cuda"), threading.active_count()
-    fast = optimize(module, x, "cuda", torch_executed_ops=["lgamma"], cache_limit=0, tolerance=1)
+    fast = optimize(module, x, "cuda", torch_executed_ops=["sin"], cache_limit=0)
     assert threading.active_count() == threads
     kinds = Counter(each["kind"] for each in report(fast)["fallbacks"])
-    assert kinds["out_of_time"] + len(report(fast)["clusters"]) == 12 and engine_ops(fast)
+    assert kinds["out_of_time"] + len(report(fast)["clusters"]) == 12, blade_opt.report(fast)
+    check(fast, module, x)
 
 
 def test_bench_command(tmp_path):

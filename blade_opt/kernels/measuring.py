@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from blade_opt.errors import summarize
+from blade_opt.ir.nodes import tensors_in
 from blade_opt.ir.program import call_target, interpret
 from blade_opt.runtime.cuda_graphs import GraphStore
+from blade_opt.shape_infer.watching import storage_key
 from blade_opt.timing import taking_turns
 
 Launch = Callable[[], object]
@@ -54,10 +56,13 @@ def share_of_other_ops(
 
     def step(node: fx.Node, args: Any, kwargs: Any) -> Any:
         every.append(partial(call_target, node, args, kwargs))
-        if getattr(node.target, "namespace", None) != "blade_opt":
+        made = every[-1]()
+        given = set(map(storage_key, tensors_in(args)))
+        is_new = any(storage_key(each) not in given for each in tensors_in(made))
+        if is_new and getattr(node.target, "namespace", None) != "blade_opt":
             others.append(every[-1])
-        return every[-1]()
+        return made
 
     interpret(graph, sample, step)
     graphs = GraphStore(device)
-    return microseconds(others, graphs) / microseconds(every, graphs)
+    return microseconds(others, graphs) / microseconds(every, graphs) if others else 0.0

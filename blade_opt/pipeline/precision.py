@@ -18,6 +18,7 @@ from blade_opt.pipeline.context import Context
 from blade_opt.plan import Fallback, Reason
 
 _MAX_RANKED = 256
+_SHARE_IF_TOUCHY = 0.625
 
 Lower = Callable[[Sequence[fx.Node]], fx.Graph]
 
@@ -56,10 +57,13 @@ class _Search:
         in_time = takewhile(lambda _: self._context.seconds_left > 0, units[:_MAX_RANKED])
         alone = [(self.error(lower(unit)), unit) for unit in in_time]
         ranked = [unit for _, unit in sorted(alone, key=itemgetter(0))]
+        # Where one layer alone is too much, errors jump from input to input, so leave more room.
+        touchy = any(error > self.limit for error, _ in alone)
+        limit = self.limit * (_SHARE_IF_TOUCHY if touchy else 1)
         too_many = bisect_left(
             range(1, len(ranked) + 1),
             True,
-            key=lambda count: self.error(lower(joined(ranked[:count]))) > self.limit,
+            key=lambda count: self.error(lower(joined(ranked[:count]))) > limit,
         )
         return joined(ranked[:too_many])
 

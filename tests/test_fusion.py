@@ -291,6 +291,17 @@ def test_convolutions(fused, dtype, randn):
     check(fast, module, x)
 
 
+def test_a_norm_that_would_amplify_the_rounding_of_folded_weights_stays_apart(fused, randn):
+    conv, norm = nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)
+    conv.weight.data = torch.eye(8)[..., None, None]
+    norm.running_mean.fill_(1000)
+    norm.running_var.uniform_(0.5, 2)
+    module = nn.Sequential(conv, norm).eval().half()
+    fast, ops = fused(module, randn(2, 8, 5, 5).half() + 1000)
+    assert own_ops(ops) == ["conv", "batch_norm"]
+    check(fast, module, randn(2, 8, 5, 5).half() + 1000)
+
+
 @pytest.mark.parametrize("channels", [1, 3, 6])
 def test_a_stem_and_its_pool(fused, dtype, randn, channels):
     module = nn.Sequential(nn.Conv2d(channels, 24, 7, 2, 3), nn.ReLU(), nn.MaxPool2d(3, 2, 1))

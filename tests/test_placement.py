@@ -144,6 +144,15 @@ def test_builds_in_the_background_end_with_the_budget(monkeypatch):
     check(fast, module, x)
 
 
+@pytest.mark.gpu
+def test_the_last_race_times_a_replay_though_no_kept_sample_is_hot(monkeypatch):
+    monkeypatch.setitem(candidates.BY_DEVICE, "cuda", ["fused"])
+    module, x = Net(lambda m, x: m.a(x).relu()).cuda(), torch.randn(5, 8, device="cuda")
+    fast = blade_opt.optimize(module, x, shapes={"args.0": {"opt": [3, 8], "min": [2, 8]}})
+    assert fast._blade_session.stretches[0]._replays.keys() >= {((3, 8),), ((5, 8),)}
+    check(fast, module, x)
+
+
 def test_bench_command(tmp_path):
     torch.jit.save(torch.jit.script(nn.Linear(8, 8).eval()), tmp_path / "model.pt")
     torch.save([torch.randn(2, 8)], tmp_path / "samples.pt")

@@ -1,7 +1,7 @@
 """The last checks, on the whole module: Torch's answer, no slower, and fully compiled if asked."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -142,8 +142,10 @@ def keep_only_if_faster(
     if not context.measures or not _stretches(context.dispatchers):
         return
     context.steps.show("Timing the whole module")
+    graphs = context.session.graphs
     for _ in range(2):  # a loss must repeat, so that one noisy timing does not discard the work
-        times = milliseconds({"original": original, "fast": fast}, observed, runner, context)
+        with graphs.warming() if graphs else nullcontext():  # a call that repeats would replay
+            times = milliseconds({"original": original, "fast": fast}, observed, runner, context)
         if times["fast"] <= times["original"] * _SLOWER:
             return
     detail = f"the whole module took {times['fast']:.3g} ms, against {times['original']:.3g} ms"

@@ -6,8 +6,9 @@ import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
-from blade_opt.ir.nodes import calls_in
+from blade_opt.ir.nodes import aten, calls_in
 from blade_opt.passes.fusion import fuse
+from blade_opt.passes.fusion.matching import calls_of
 from blade_opt.passes.winograd import with_winograd
 from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
@@ -26,6 +27,7 @@ class Forms:
         self._lowered = {"model": part}
         self._fused: dict[fx.Graph, Part] = {}
         self._outdated: list[Part] = []
+        self._folds = True
         self._shares = list(_SHARES)
         self._listed = 0  # the ops kept precise before the last lowering
         for node in calls_in(part.graph):
@@ -56,8 +58,21 @@ class Forms:
                 forms[f"{backend.name} winograd"] = replace(plain, graph=graph)
         return forms
 
-    def with_less_lowered(self, backend: Backend, failed: Part) -> Part | None:
-        """In place of a form that was within the tolerance in Torch, but not as engines."""
+    def more_exact(self, backend: Backend, failed: Part) -> Part | None:
+        """In place of a form that was beyond the tolerance as engines."""
+        return self._less_lowered(backend, failed) or self._unfolded(backend, failed)
+
+    def _unfolded(self, backend: Backend, failed: Part) -> Part | None:
+        """Folding a batch norm rounds the weights again, which some models amplify."""
+        plain = self._lowered["model"]
+        convolves = calls_of(plain.graph, aten.conv1d, aten.conv2d, aten.convolution)
+        if not (self._folds and convolves and failed is self._fused.get(plain.graph)):
+            return None
+        self._folds = False
+        del self._fused[plain.graph]
+        return self._fusing(backend, plain)
+
+    def _less_lowered(self, backend: Backend, failed: Part) -> Part | None:
         plan, wanted = self._context.session.plan, self._context.config.precision
         lowered = self._lowered.get(wanted)
         if wanted == "model" or lowered is None:
@@ -86,7 +101,8 @@ class Forms:
         if not backend.wants_fusion:
             return part
         if part.graph not in self._fused:
-            self._fused[part.graph] = replace(part, graph=fuse(part.graph, self._follow(part)))
+            graph = fuse(part.graph, self._follow(part), self._folds)
+            self._fused[part.graph] = replace(part, graph=graph)
         return self._fused[part.graph]
 
     def _follow(self, part: Part) -> AfterPass:

@@ -112,8 +112,9 @@ def _side_by_side(
         drafts = [Draft(*each, context, search) for each in in_turn]
         layouts = {draft.label: finished(draft) for draft in drafts}
         for form, backend, label in wanted:
-            while _disagrees(layouts[label]) and (less := forms.with_less_lowered(backend, form)):
-                form, layouts[label] = less, finished(Draft(less, backend, label, context, search))
+            while _disagrees(layouts[label]) and (other := forms.more_exact(backend, form)):
+                form = other
+                layouts[label] = finished(Draft(form, backend, label, context, search))
     return [layouts[label] for *_, label in wanted]
 
 

@@ -86,6 +86,10 @@ class GraphStore:
             return False
         return all(each.daemon or each.ident == caller for each in threading.enumerate())
 
+    @property
+    def is_warming(self) -> bool:
+        return self._warming is not None
+
     @contextmanager
     def warming(self) -> Iterator[None]:
         """This thread's calls capture every shape at once."""

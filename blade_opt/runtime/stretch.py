@@ -74,7 +74,7 @@ class Stretch:
             outputs = self.session.graphs.replay(captured[0], inputs)  # type: ignore[union-attr]
             captured[1].count()
             return outputs
-        if self.session.serving and self._capturable and self._is_due(shapes):
+        if self._capturable and self._is_due(shapes):
             self.capture(inputs)
             if shapes in self._replays:
                 return self(*inputs)
@@ -101,6 +101,8 @@ class Stretch:
 
     def _is_due(self, shapes: Shapes) -> bool:
         assert self.session.graphs is not None
+        if not (self.session.serving or self.session.graphs.is_warming):
+            return False
         if len(self._seen) >= _MAX_SHAPES_COUNTED:
             self._seen.clear()
         self._seen[shapes] += 1

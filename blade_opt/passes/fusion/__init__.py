@@ -41,10 +41,12 @@ PASSES = (
 )
 
 
-def fuse(graph: fx.Graph, after: Callable[[str, fx.Graph], None] = lambda *_: None) -> fx.Graph:
+def fuse(
+    graph: fx.Graph, after: Callable[[str, fx.Graph], None] = lambda *_: None, folds: bool = True
+) -> fx.Graph:
     """A new graph. Nodes marked `meta["kept"]` are left as they are."""
     graph = copy_graph(graph)
-    for rewrite in PASSES:
+    for rewrite in (each for each in PASSES if folds or each is not fold_batch_norms):
         rewrite(graph)
         remove_dead(graph)
         after(rewrite.__name__, graph)

@@ -74,10 +74,8 @@ def _among_the_leaders(boxes: Tensor, scores: Tensor, classes: Tensor, *rest: An
     leaders = min(max(_LEADERS_PER_RESULT * limit, _FEWEST_LEADERS), _MOST_LEADERS)
     order = scores.where(eligible, -math.inf).argsort(descending=True, stable=True)[:leaders]
     leading, kinds, present, count = boxes[order], classes[order], eligible[order], eligible.sum()
-    apart, groups = (
-        _moved_apart(leading, kinds, boxes.where(eligible[:, None], -math.inf).max()),
-        None,
-    )
+    highest = boxes.where(eligible[:, None], -math.inf).max()
+    apart, groups = _moved_apart(leading, kinds, highest), None
     if len(boxes) > _LOOPS_ABOVE:
         loops = count > _LOOPS_ABOVE
         apart, groups = leading.where(loops, apart), kinds * loops

@@ -16,7 +16,15 @@ from blade_opt.kernels.registry import (
     triton_module,
     tuning,
 )
-from blade_opt.kernels.tiles import GATED, LIBRARY_ENDINGS, STREAMED, TILES, Tile, require_chance
+from blade_opt.kernels.tiles import (
+    GATED,
+    LIBRARY_ENDINGS,
+    STREAMED,
+    TILES,
+    Tile,
+    columns_per_result,
+    require_chance,
+)
 
 FP8 = torch.float8_e4m3fn
 FP8_MAX = torch.finfo(FP8).max
@@ -69,8 +77,13 @@ def _empty_linear(
     factors: Sequence[float],
 ) -> Tensor:
     dtype = FP8 if len(factors) > 1 else (source if bias is None else bias).dtype
-    columns = weight.shape[0] // (1 + activation.startswith(GATED))
+    columns = weight.shape[0] // columns_per_result(activation)
     return source.new_empty((*source.shape[:-1], columns), dtype=dtype)
+
+
+def _scales(factors: Sequence[float]) -> tuple[float, float]:
+    """What multiplies the product, and what multiplies an FP8 result."""
+    return factors[0] if factors else 1.0, 1 / factors[1] if factors[1:] else 1.0
 
 
 def _library_product(source: Tensor, weight: Tensor, bias: Any, scales: Any) -> Tensor:
@@ -95,10 +108,9 @@ def _linear_then_finish(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     made = _library_product(source, weight, bias, scales)
     in_place = not (factors[1:] or activation.startswith(GATED))
     out = made if in_place else _empty_linear(source, weight, *rest)
-    scale = 1 / factors[1] if factors[1:] else 1.0
     residual = None if residual is None else residual.contiguous()
     kernels = triton_module("endings")
-    return kernels.finish(made, out.shape[-1], None, residual, out, activation, scale)
+    return kernels.finish(made, out.shape[-1], None, residual, out, activation, _scales(factors)[1])
 
 
 def _linear_with_library_ending(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -114,12 +126,12 @@ def _linear_with_library_ending(source: Tensor, weight: Tensor, *rest: Any) -> T
 
 def _linear_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
     bias, residual, activation, _, factors = rest
-    require_chance(tile, source.numel() // weight.shape[1], weight, activation)
+    require_chance(tile, source.numel() // weight.shape[1], weight)
     residual = None if residual is None else residual.contiguous()
     kernels, out = triton_module("products"), _empty_linear(source, weight, *rest)
-    operands = kernels.Operands(source.contiguous(), weight, scale=factors[0] if factors else 1.0)
-    scale = 1 / factors[1] if factors[1:] else 1.0
-    return kernels.product(tile, operands, bias, residual, out, activation, scale)
+    scale, out_scale = _scales(factors)
+    operands = kernels.Operands(source.contiguous(), weight, scale=scale)
+    return kernels.product(tile, operands, bias, residual, out, activation, out_scale)
 
 
 def _streamed_linear(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
@@ -129,9 +141,8 @@ def _streamed_linear(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> 
     if residual is not None or odd_rows or not is_hopper_or_later(source.device):
         raise NotImplementedError
     require_chance(tile, source.numel() // weight.shape[1], weight, activation)
-    scales = (factors[0] if factors else 1.0, 1 / factors[1] if factors[1:] else 1.0)
     return triton_module("streamed_product").streamed_product(
-        tile, source.contiguous(), weight, bias, out, activation, scales
+        tile, source.contiguous(), weight, bias, out, activation, _scales(factors)
     )
 
 

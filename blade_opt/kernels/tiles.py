@@ -43,6 +43,10 @@ TILES = [*_LARGE, *_SMALL, *SPLIT, *_NARROW]
 STREAMED = Tile(128, 256, 64, 8, 3)
 
 
+def columns_per_result(activation: str) -> int:
+    return 1 + activation.startswith(GATED)
+
+
 @cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
@@ -55,7 +59,7 @@ def require_chance(tile: Tile, rows: int, weight: Tensor, activation: str = "") 
 
 
 def _has_chance(tile: Tile, rows: int, weight: Tensor, activation: str) -> bool:
-    count, narrow = tile.needed(rows, weight), weight.dtype.itemsize == 1
+    count, eight_bits = tile.needed(rows, weight), weight.dtype.itemsize == 1
     pointwise = weight.dim() == 4 and weight.shape[2:].numel() == 1
     if tile.fill:
         return tile.parts(rows, weight) > 1 and rows > tile.rows // 8
@@ -65,7 +69,7 @@ def _has_chance(tile: Tile, rows: int, weight: Tensor, activation: str) -> bool:
         return pointwise and len(weight) % 64 != 0 and count > _MOST_SMALL_TILES
     # cuDNN wins large windows, and cuBLAS the large linear layers that it can also end.
     if tile == STREAMED:
-        wins = bool(activation) and (narrow or activation not in LIBRARY_ENDINGS)
+        wins = bool(activation) and (eight_bits or activation not in LIBRARY_ENDINGS)
     else:
-        wins = pointwise or (narrow and not is_hopper_or_later(weight.device))
+        wins = pointwise or (eight_bits and not is_hopper_or_later(weight.device))
     return wins and count >= _FEWEST_LARGE_TILES

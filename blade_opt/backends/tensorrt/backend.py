@@ -74,7 +74,8 @@ class TensorRT(OnnxBackend):
         try:
             with self._compiling:  # a model repeats its layers, which can share their kernels
                 engine.prepare(self._kernels.get(kind, b""))
-                self._kernels.setdefault(kind, engine.compiled_kernels())
+                if kind not in self._kernels:
+                    self._kernels[kind] = engine.compiled_kernels()
         except Miss as error:
             raise BuildError(str(error)) from error
         return engine

@@ -71,9 +71,8 @@ class TensorRTEngine(Engine):
 
     def _context(self, profile: int) -> _Context:
         extent = self.profiles[profile]
-        if (
-            self._lender and extent.min == extent.max
-        ):  # the graph will serve all calls of that shape
+        # The graph will serve all calls of a fixed shape, so it can take that context over.
+        if self._lender and extent.min == extent.max:
             with self._lender._lock:
                 if profile in self._lender._contexts:
                     return self._lender._contexts.pop(profile)

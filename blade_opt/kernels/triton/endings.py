@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from blade_opt.kernels.tiles import GATED, MOST_PARTS
+from blade_opt.kernels.tiles import GATED, MOST_PARTS, columns_per_result
 from blade_opt.kernels.triton.launch import aligned, in_grains, launch, saturated, wait_for_inputs
 
 _ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish")
@@ -12,10 +12,6 @@ _ACTIVATIONS = ("", "relu", "gelu", "gelu_tanh", "silu", "relu6", "hardswish")
 
 def activation_number(activation: str) -> int:
     return _ACTIVATIONS.index(activation.removeprefix(GATED))
-
-
-def columns_per_result(activation: str) -> int:
-    return 1 + activation.startswith(GATED)
 
 
 @triton.jit

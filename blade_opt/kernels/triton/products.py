@@ -7,14 +7,8 @@ import torch
 import triton
 import triton.language as tl
 
-from blade_opt.kernels.tiles import FEW_CHANNELS, Tile
-from blade_opt.kernels.triton.endings import (
-    activation_number,
-    columns_per_result,
-    finish,
-    gated,
-    store,
-)
+from blade_opt.kernels.tiles import FEW_CHANNELS, Tile, columns_per_result
+from blade_opt.kernels.triton.endings import activation_number, finish, gated, store
 from blade_opt.kernels.triton.launch import aligned, in_grains, launch, tile_place, wait_for_inputs
 
 _GEOMETRY = "height width out_height out_width taps_x taps stride_y stride_x pad_y pad_x"

@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from blade_opt.kernels.tiles import Tile, multiprocessors
-from blade_opt.kernels.triton.endings import activate, activation_number, columns_per_result, gated
+from blade_opt.kernels.tiles import Tile, columns_per_result, multiprocessors
+from blade_opt.kernels.triton.endings import activate, activation_number, gated
 from blade_opt.kernels.triton.launch import aligned, launch, saturated, tile_place, wait_for_inputs
 
 

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.kernels.triton.endings import activate, activation_number, columns_per_result, gated
+from blade_opt.kernels.tiles import columns_per_result
+from blade_opt.kernels.triton.endings import activate, activation_number, gated
 from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 
 _MAX_PART = 1024  # of the depth; sizes must be powers of 2, so a depth of 768 is three parts

@@ -26,10 +26,8 @@ def fuse_attention(graph: fx.Graph) -> None:
     biases: dict[fx.Node, fx.Node] = {}
     for node in calls_of(graph, aten.scaled_dot_product_attention.default):
         given = arguments(node)
-        parts, mask = (
-            [uncopied(given[key]) for key in ("query", "key", "value")],
-            given["attn_mask"],
-        )
+        parts = [uncopied(given[key]) for key in ("query", "key", "value")]
+        mask = given["attn_mask"]
         if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
             mask = None
         if is_random(node) or not is_plain(value(parts), value(mask), given["scale"]):

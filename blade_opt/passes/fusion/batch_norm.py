@@ -6,16 +6,20 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, packet, value
-from blade_opt.passes.fusion.matching import absorb, calls_of, constants, is_call, only_user
+from blade_opt.passes.fusion.matching import (
+    absorb,
+    calls_of,
+    constants,
+    convolution_weights,
+    is_call,
+    only_user,
+)
 
 
 def fold_batch_norms(graph: fx.Graph) -> None:
     for node in calls_of(graph, aten.conv2d, aten.convolution):
-        given = arguments(node)
-        held = constants(given["weight"], given["bias"])
-        if held is None or given.get("transposed") or value(node).dim() != 4:
-            continue
-        if not value(node).is_floating_point():
+        given, held = arguments(node), convolution_weights(node)
+        if held is None:
             continue
         weight = held[0].float()
         bias = weight.new_zeros(len(weight)) if held[1] is None else held[1].float()

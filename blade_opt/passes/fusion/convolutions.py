@@ -23,6 +23,7 @@ from blade_opt.passes.fusion.matching import (
     activation_of,
     calls_of,
     constants,
+    convolution_weights,
     is_call,
     only_user,
     stands_for,
@@ -66,11 +67,8 @@ def _is_fixed_norm(node: fx.Node) -> bool:
 
 def fuse_convolutions(graph: fx.Graph) -> None:
     for node in calls_of(graph, aten.conv2d.default, aten.convolution.default):
-        given = arguments(node)
-        held = constants(given["weight"], given["bias"])
-        if held is None or given.get("transposed") or value(node).dim() != 4 or held[0].dim() != 4:
-            continue
-        if not value(node).is_floating_point():
+        given, held = arguments(node), convolution_weights(node)
+        if held is None:
             continue
         stride, padding = _pair(given["stride"]), _pair(given["padding"])
         source, weight, dense = given["input"], held[0], given["groups"] == 1

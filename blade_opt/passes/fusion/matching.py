@@ -39,6 +39,15 @@ def constants(*nodes: Any) -> list[Any] | None:
     return [node and node.meta["tensor"] for node in nodes]
 
 
+def convolution_weights(node: fx.Node) -> list[Any] | None:
+    """The fixed weight and bias of a plain convolution of a batch of real images."""
+    given, made = arguments(node), value(node)
+    if given.get("transposed") or made.dim() != 4 or not made.is_floating_point():
+        return None
+    held = constants(given["weight"], given["bias"])
+    return held if held and held[0].dim() == 4 else None
+
+
 def plain_sum(node: Any) -> tuple[fx.Node, fx.Node] | None:
     """The terms of `a + b`, if it neither broadcasts nor promotes."""
     if not is_call(node, aten.add.Tensor) or node.kwargs or len(node.args) != 2:

@@ -47,9 +47,12 @@ def _gain_and_shift(node: fx.Node) -> list[Any] | None:
         return None
     if made.is_complex() or any(each is not None and each.dtype != made.dtype for each in held):
         return None
-    ones = torch.ones(shape, dtype=made.dtype, device=made.device)
-    no_shift = ones * 0 if packet(node) is aten.layer_norm else None
-    return [ones if held[0] is None else held[0], no_shift if held[1] is None else held[1]]
+    gain, shift = held
+    if gain is None:
+        gain = torch.ones(shape, dtype=made.dtype, device=made.device)
+    if shift is None and packet(node) is aten.layer_norm:
+        shift = torch.zeros_like(gain)
+    return [gain, shift]
 
 
 def fuse_linears_into_norms(graph: fx.Graph) -> None:

@@ -26,7 +26,7 @@ def fuse_written_attention(graph: fx.Graph) -> None:
     """In half precision only. In fp32 there is no kernel, and Inductor fuses the steps."""
     biases: dict[fx.Node, fx.Node] = {}
     for first in calls_of(graph, aten.matmul.default):
-        steps = _steps_from(first) if first.users and value(first).dim() == 4 else None
+        steps = _steps_from(first) if value(first).dim() == 4 else None
         if steps is None or value(first).dtype.itemsize != 2:
             continue
         last = steps.parts[-1]

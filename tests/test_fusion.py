@@ -204,7 +204,7 @@ def test_convolutions_of_a_sequence(fused, dtype, randn):
     module.eval().to(dtype)
     fast, ops = fused(module, [randn(n, 1, 100 * n, dtype=dtype) for n in (2, 5)])
     work = [op for op in own_ops(ops) if "squeeze" not in op]
-    assert work == ["pad_channels", "conv", "conv", "conv2d"]
+    assert work == ["pad_channels", "conv", "conv", "conv"]
     assert engine_ops(fast).count("aten::conv1d") == 3
     check(fast, module, randn(3, 1, 333, dtype=dtype))
 
@@ -291,15 +291,24 @@ def test_convolutions(fused, dtype, randn):
     check(fast, module, x)
 
 
-def test_a_norm_that_would_amplify_the_rounding_of_folded_weights_stays_apart(fused, randn):
+def test_a_norm_that_would_amplify_the_rounding_of_folded_weights_is_not_folded(fused, randn):
     conv, norm = nn.Conv2d(8, 8, 1, bias=False), nn.BatchNorm2d(8)
     conv.weight.data = torch.eye(8)[..., None, None]
     norm.running_mean.fill_(1000)
     norm.running_var.uniform_(0.5, 2)
     module = nn.Sequential(conv, norm).eval().half()
     fast, ops = fused(module, randn(2, 8, 5, 5).half() + 1000)
-    assert own_ops(ops) == ["conv", "batch_norm"]
+    assert own_ops(ops) == ["conv"] and engine_ops(fast) == ["aten::conv2d", "aten::batch_norm"]
     check(fast, module, randn(2, 8, 5, 5).half() + 1000)
+
+
+def test_dilated_convolutions(fused, dtype, randn):
+    module = nn.Sequential(nn.Conv2d(8, 16, 3, 1, (4, 2), (4, 2)), nn.BatchNorm2d(16), nn.ReLU())
+    module.extend([nn.Conv2d(16, 16, 3, 2, 1, 2, groups=16), nn.Conv2d(16, 8, 1), nn.Tanh()])
+    module.extend([nn.Conv2d(8, 8, 2, 2, dilation=2)]).eval().to(dtype)
+    fast, ops = fused(module, [randn(n, 8, 18, 22, dtype=dtype) for n in (1, 4)])
+    assert own_ops(ops) == ["conv", "conv", "conv", "tanh", "conv"]
+    check(fast, module, randn(3, 8, 18, 22, dtype=dtype))
 
 
 @pytest.mark.parametrize("channels", [1, 3, 6])

@@ -39,6 +39,12 @@ def conv(source, weight, activation, stride, padding, residual=None):
     return convolutions.conv, source, weight, bias, residual, activation, stride, padding
 
 
+def normed_conv(source, weight, dilation):
+    ending = half(len(weight)), last(len(source), len(weight), *source.shape[2:]), "relu"
+    norm = half(2, len(weight)).float()
+    return convolutions.conv, source, weight, *ending, [1, 1], dilation, dilation, norm
+
+
 def conv_sum(depth, side, stride):
     main = last(2, depth, 5, 5), last(40, depth, 1, 1)
     shortcut = last(2, 200, side, side), last(40, 200, 1, 1)
@@ -84,6 +90,9 @@ CASES = {
     ),
     "image": (2, lambda: conv(last(2, 4, 19, 17), last(64, 4, 7, 7), "silu", [2, 2], [3, 3])),
     "depthwise": (3, lambda: conv(last(2, 40, 9, 8), half(40, 1, 5, 3), "silu", [2, 1], [2, 0])),
+    "dilated, norm": (12, lambda: normed_conv(last(2, 72, 9, 7), last(40, 72, 3, 3), [4, 2])),
+    "groups, norm": (8, lambda: normed_conv(last(2, 32, 9, 7), last(48, 16, 3, 3), [1, 1])),
+    "depthwise, norm": (3, lambda: normed_conv(last(2, 40, 9, 7), half(40, 1, 3, 3), [1, 1])),
     "mean": (1, lambda: (convolutions.global_mean, last(3, 40, 13, 11) + 1)),
     "pool": (1, lambda: (convolutions.max_pool, last(2, 40, 9, 8) - 9, [3, 3], [2, 2], [1, 1])),
     "norm": (

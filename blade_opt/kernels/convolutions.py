@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from itertools import chain
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,18 +24,38 @@ def channels_last(tensor: Any) -> Any:
     return None if tensor is None else tensor.contiguous(memory_format=_LAST)
 
 
-def _empty(source: Tensor, channels: int, size: Any, stride: Any, padding: Any) -> Tensor:
-    shape = (source.shape[0], channels, *_out_size(source, size, stride, padding))
+class _Options(NamedTuple):
+    """The arguments of `conv` after its weight."""
+
+    bias: Tensor | None
+    residual: Tensor | None
+    activation: str
+    stride: Sequence[int]
+    padding: Sequence[int]
+    dilation: Sequence[int] = (1, 1)
+    norm: Tensor | None = None  # in fp32, a row of gains and a row of shifts, to follow the bias
+
+    @property
+    def geometry(self) -> tuple[Sequence[int], ...]:
+        return self.stride, self.padding, self.dilation
+
+
+def _empty(source: Tensor, channels: int, *geometry: Any) -> Tensor:
+    shape = (source.shape[0], channels, *_out_size(source, *geometry))
     return torch.empty(shape, dtype=source.dtype, device=source.device, memory_format=_LAST)
 
 
-def _out_size(source: Tensor, size: Any, stride: Any, padding: Any) -> list[int]:
-    sides = zip(source.shape[2:], size, stride, padding)
-    return [(side + 2 * pad - taps) // step + 1 for side, taps, step, pad in sides]
+def _out_size(
+    source: Tensor, size: Any, stride: Any, padding: Any, dilation: Any = (1, 1)
+) -> list[int]:
+    sides = zip(source.shape[2:], size, stride, padding, dilation)
+    return [
+        (side + 2 * pad - (taps - 1) * gap - 1) // step + 1 for side, taps, step, pad, gap in sides
+    ]
 
 
 def _empty_conv(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    return _empty(source, weight.shape[0], weight.shape[2:], *rest[3:])
+    return _empty(source, weight.shape[0], weight.shape[2:], *rest[3:6])
 
 
 def _groups(source: Tensor, weight: Tensor) -> int:
@@ -42,38 +63,40 @@ def _groups(source: Tensor, weight: Tensor) -> int:
 
 
 def _conv_in_torch(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    bias, residual, activation, stride, padding = rest
+    bias, residual, activation, stride, padding, dilation, norm = _Options(*rest)
     finishes = suits_triton(source) and len(weight) % 8 == 0 and source.dtype != torch.float64
-    finishes &= bias is not None or residual is not None or bool(activation)
-    geometry = (stride, padding, 1, _groups(source, weight))
-    made = channels_last(
-        F.conv2d(
-            channels_last(source), channels_last(weight), None if finishes else bias, *geometry
-        )
-    )
+    finishes &= bool(activation) or any(each is not None for each in (bias, residual, norm))
+    operands = (channels_last(source), channels_last(weight), None if finishes else bias)
+    made = channels_last(F.conv2d(*operands, stride, padding, dilation, _groups(source, weight)))
     if finishes and suits_triton(made):
-        kernels = triton_module("endings")
-        return kernels.finish(made, len(weight), bias, channels_last(residual), made, activation)
+        return triton_module("endings").finish(
+            made, len(weight), bias, channels_last(residual), made, activation, norm=norm
+        )
     if finishes and bias is not None:
         made.add_(bias[:, None, None])
+    if norm is not None:
+        made = torch.addcmul(norm[1, :, None, None], made, norm[0, :, None, None]).to(made.dtype)
     return channels_last(activated(made if residual is None else made.add_(residual), activation))
 
 
 def _conv_in_cudnn(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    bias, residual, activation, stride, padding = rest
-    if activation != "relu" or weight.shape[1] == 1:
+    given = _Options(*rest)
+    if given.activation != "relu" or weight.shape[1] == 1 or given.norm is not None:
         raise NotImplementedError
-    geometry = (bias, stride, padding, (1, 1), _groups(source, weight))
-    if residual is None:
+    geometry: Any = (given.bias, *given.geometry, _groups(source, weight))
+    if given.residual is None:
         return torch.cudnn_convolution_relu(channels_last(source), weight, *geometry)
     return torch.cudnn_convolution_add_relu(
-        channels_last(source), weight, channels_last(residual), 1, *geometry
+        channels_last(source), weight, channels_last(given.residual), 1, *geometry
     )
 
 
 def _conv_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    bias, residual, activation, stride, padding = rest
-    out, groups = _empty_conv(source, weight, *rest), _groups(source, weight)
+    given, out, groups = (
+        _Options(*rest),
+        _empty_conv(source, weight, *rest),
+        _groups(source, weight),
+    )
     on_image = source.shape[1] in FEW_CHANNELS
     if groups > 1 and (tile.fill or weight.shape[1] < _LEAST_GROUP or len(weight) // groups % 8):
         raise NotImplementedError
@@ -81,20 +104,22 @@ def _conv_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> T
         raise NotImplementedError
     if not on_image:
         require_chance(tile, out.numel() // len(weight), weight[: len(weight) // groups])
-    kernels, window = triton_module("products"), _window(source, weight, out, stride, padding)
-    window = None if (groups, *window[4:]) == (1, 1, 1, 1, 1, 0, 0) else window
+    kernels, window = triton_module("products"), _window(source, weight, out, *given.geometry)
+    window = None if (groups, *window[4:10]) == (1, 1, 1, 1, 1, 0, 0) else window
     operands = kernels.Operands(channels_last(source), weight, window, groups=groups)
-    return kernels.product(tile, operands, bias, channels_last(residual), out, activation)
+    ending = (given.bias, channels_last(given.residual), out, given.activation)
+    return kernels.product(tile, operands, *ending, norm=given.norm)
 
 
-def _window(source: Tensor, weight: Tensor, out: Tensor, stride: Any, padding: Any) -> Any:
+def _window(source: Tensor, weight: Tensor, out: Tensor, *geometry: Sequence[int]) -> Any:
     taps_y, taps_x = weight.shape[2:]
-    return (*source.shape[2:], *out.shape[2:], taps_x, taps_y * taps_x, *stride, *padding)
+    return (*source.shape[2:], *out.shape[2:], taps_x, taps_y * taps_x, *chain(*geometry))
 
 
-def is_depthwise(source: Tensor, weight: Tensor) -> bool:
+def is_depthwise(source: Tensor, weight: Tensor, dilation: Sequence[int]) -> bool:
     """In the form that the window kernel takes."""
-    return weight.shape[:2] == (source.shape[1], 1) and _fits_window(source, weight.shape[2:])
+    alone = weight.shape[:2] == (source.shape[1], 1) and max(dilation) == 1
+    return alone and _fits_window(source, weight.shape[2:])
 
 
 def _fits_window(source: Tensor, size: Sequence[int]) -> bool:
@@ -102,26 +127,28 @@ def _fits_window(source: Tensor, size: Sequence[int]) -> bool:
 
 
 def _depthwise_in_triton(strip: int, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    bias, residual, activation, stride, padding = rest
-    if not is_depthwise(source, weight):
+    bias, residual, activation, stride, padding, dilation, norm = _Options(*rest)
+    if not is_depthwise(source, weight, dilation):
         raise NotImplementedError
     return triton_module("windows").window(
         *(strip, channels_last(source), _empty_conv(source, weight, *rest), weight.shape[2:]),
         *(stride, padding, weight.permute(2, 3, 1, 0).contiguous()),
-        *(bias, channels_last(residual), activation),
+        *(bias, channels_last(residual), activation, norm),
     )
 
 
 def _conv_problem(source: Tensor, weight: Tensor, *rest: Any) -> Any:
-    height, width = _out_size(source, weight.shape[2:], *rest[3:])
-    rows, groups = len(source) * height * width, _groups(source, weight)
-    if is_depthwise(source, weight):
+    given = _Options(*rest)
+    height, width = _out_size(source, weight.shape[2:], *given.geometry)
+    rows, groups = source.shape[0] * height * width, _groups(source, weight)
+    if is_depthwise(source, weight, given.dilation):
         fits = source.dtype != torch.float64
     else:
         fits = source.dtype.itemsize == 2 and (
             weight.shape[1] % 8 == 0 or weight.shape[1] in FEW_CHANNELS
         )
-    return product_problem(f"conv {groups}", source, weight, rows, *rest) if fits else None
+    options = (*given[:3], *map(tuple, given.geometry), given.norm)
+    return product_problem(f"conv {groups}", source, weight, rows, *options) if fits else None
 
 
 # The weight's shape tells the number of groups.
@@ -134,7 +161,7 @@ conv = Tunable(
     _conv_problem,
 ).define(
     "conv(Tensor source, Tensor weight, Tensor? bias, Tensor? residual, str activation, "
-    "int[] stride, int[] padding) -> Tensor",
+    "int[] stride, int[] padding, int[] dilation=[1, 1], Tensor? norm=None) -> Tensor",
     _empty_conv,
 )
 
@@ -153,7 +180,7 @@ def _sum_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Te
     shortcut, shortcut_weight, bias, activation, stride = rest
     kernels, out = triton_module("products"), _empty_sum(source, weight)
     require_chance(tile, out.numel() // len(weight), weight)
-    window = _window(shortcut, shortcut_weight, out, stride, (0, 0))
+    window = _window(shortcut, shortcut_weight, out, stride, (0, 0), (1, 1))
     operands = kernels.Operands(
         channels_last(source), weight, window, (channels_last(shortcut), shortcut_weight)
     )

@@ -6,9 +6,9 @@ import torch
 from torch import fx
 
 from blade_opt.backends.base import Backend
-from blade_opt.ir.nodes import aten, calls_in
+from blade_opt.ir.nodes import calls_in
 from blade_opt.passes.fusion import fuse
-from blade_opt.passes.fusion.matching import calls_of
+from blade_opt.passes.fusion.batch_norm import has_norm_to_fold
 from blade_opt.passes.winograd import with_winograd
 from blade_opt.pipeline.building import Part
 from blade_opt.pipeline.context import Context
@@ -65,8 +65,8 @@ class Forms:
     def _unfolded(self, backend: Backend, failed: Part) -> Part | None:
         """Folding a batch norm rounds the weights again, which some models amplify."""
         plain = self._lowered["model"]
-        convolves = calls_of(plain.graph, aten.conv1d, aten.conv2d, aten.convolution)
-        if not (self._folds and convolves and failed is self._fused.get(plain.graph)):
+        folded = self._folds and failed is self._fused.get(plain.graph)
+        if not (folded and has_norm_to_fold(plain.graph)):
             return None
         self._folds = False
         del self._fused[plain.graph]

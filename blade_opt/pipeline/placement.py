@@ -90,9 +90,8 @@ def _candidates(
                     wanted.append((form, backend, label))
                 else:
                     context.session.plan.note(f"{label} was not tried where it has little to fuse.")
-    # A search takes many builds, and gains little once a backend has taken everything.
-    search = all(layout.fallbacks for layout in layouts)
-    return layouts + _side_by_side(wanted, part, forms, context, search)
+    # A search can take minutes, and what it saves would still have to beat the first backend.
+    return layouts + _side_by_side(wanted, part, forms, context, search=False)
 
 
 def _side_by_side(

@@ -1,4 +1,4 @@
-"""What follows a product or a window: the sum of its parts, bias, residual and activation."""
+"""What follows a product or a window: the sum of its parts, bias, norm, residual, activation."""
 
 import torch
 import triton
@@ -41,6 +41,16 @@ def activate(values, activation, BITS: tl.constexpr):
 
 
 @triton.jit
+def normed(total, norm, column, columns, out):
+    """A batch norm, of values that are rounded as they would be in memory."""
+    if norm is not None:
+        gain = tl.load(norm + column, column < columns)
+        shift = tl.load(norm + columns + column, column < columns)
+        total = total.to(out.dtype.element_ty).to(tl.float32) * gain + shift
+    return total
+
+
+@triton.jit
 def gated(pairs, activation):
     """Half as many columns: each even one, activated, times the odd one after it."""
     gates, values = tl.split(tl.reshape(pairs, pairs.shape[0], pairs.shape[1] // 2, 2))
@@ -70,9 +80,9 @@ def sum_of_parts(source, places, valid, count, parts, MOST: tl.constexpr):
     do_not_specialize=["rows", "columns", "parts", "has_bias", "has_residual", "activation"]
 )
 def _finish(
-    source, bias, residual, out, rows, columns, GRAIN: tl.constexpr, parts, has_bias, has_residual,
-    activation, out_scale, PER: tl.constexpr, MOST: tl.constexpr, BLOCK: tl.constexpr,
-    OVERLAP: tl.constexpr,
+    source, bias, norm, residual, out, rows, columns, GRAIN: tl.constexpr, parts, has_bias,
+    has_residual, activation, out_scale, PER: tl.constexpr, MOST: tl.constexpr,
+    BLOCK: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     columns *= GRAIN
     places = tl.program_id(0) * BLOCK * PER + tl.arange(0, BLOCK * PER)[None, :]
@@ -80,6 +90,7 @@ def _finish(
     shift = tl.load(bias + places % (columns * PER), has_bias != 0, 0).to(tl.float32)
     wait_for_inputs(OVERLAP)
     total = sum_of_parts(source, places, places < count, count, parts, MOST) + shift
+    total = normed(total, norm, places % columns, columns, out)
     if PER == 2:
         total, activation = gated(total, activation), 0
         places = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -96,6 +107,7 @@ def finish(
     out: torch.Tensor,
     activation: str,
     out_scale: float = 1.0,
+    norm: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """`source` is a library's product, or has one more dimension for the parts of ours."""
     source, in_parts = aligned(source), source.dim() > out.dim()
@@ -104,7 +116,7 @@ def finish(
     launch(
         _finish,
         (triton.cdiv(out.numel(), block),),
-        *(source, spare if bias is None else bias),
+        *(source, spare if bias is None else bias, norm),
         *(spare if residual is None else aligned(residual), out),
         *(out.numel() // columns, *in_grains(columns, out.dtype)),
         source.numel() // out.numel() // per,

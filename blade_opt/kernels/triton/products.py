@@ -8,21 +8,22 @@ import triton
 import triton.language as tl
 
 from blade_opt.kernels.tiles import FEW_CHANNELS, Tile, columns_per_result
-from blade_opt.kernels.triton.endings import activation_number, finish, gated, store
+from blade_opt.kernels.triton.endings import activation_number, finish, gated, normed, store
 from blade_opt.kernels.triton.launch import aligned, in_grains, launch, tile_place, wait_for_inputs
 
 _GEOMETRY = "height width out_height out_width taps_x taps stride_y stride_x pad_y pad_x"
+_GEOMETRY += " gap_y gap_x"
 _VARYING = "rows columns depth second_depth has_bias has_residual activation"
 
 
 @triton.jit(do_not_specialize=f"{_VARYING} {_GEOMETRY}".split())
 def _product(
-    source, weight, bias, residual, out, rows,
+    source, weight, bias, norm, residual, out, rows,
     columns, COLUMN_GRAIN: tl.constexpr, depth, DEPTH_GRAIN: tl.constexpr,
     second, second_weight, second_depth, has_bias, has_residual, activation, scale, out_scale,
     height, width, out_height, out_width, taps_x, taps, stride_y, stride_x, pad_y, pad_x,
-    WINDOWED: tl.constexpr, FEW: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr, PER: tl.constexpr, OVERLAP: tl.constexpr,
+    gap_y, gap_x, WINDOWED: tl.constexpr, FEW: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, PER: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     results, depth = columns * COLUMN_GRAIN, depth * DEPTH_GRAIN
     columns, second_depth = results * PER, second_depth * DEPTH_GRAIN
@@ -57,7 +58,7 @@ def _product(
             else:
                 tap, at = step // per_tap, step % per_tap * DEPTH + tl.arange(0, DEPTH)
                 flat, present = tap * depth + at, at < depth
-            down, right = tap // taps_x, tap % taps_x
+            down, right = tap // taps_x * gap_y, tap % taps_x * gap_x
             y, x = top + down, left + right
             inside = (y >= 0) & (y < height) & (x >= 0) & (x < width) & present[None, :]
             pixels = source + (corner + (down * width + right) * pitch) + at[None, :]
@@ -85,6 +86,7 @@ def _product(
             held = tl.load(factors + at[:, None], (at < limit)[:, None], other=0.0)
             total = tl.dot(given, held, total)
     total = total * scale + shift[None, :]
+    total = normed(total, norm, (group * columns + column)[None, :], groups * columns, out)
     if PER == 2:
         total, activation = gated(total, activation), 0
         column = first_column // 2 + tl.arange(0, COLUMNS // 2)
@@ -113,19 +115,21 @@ def product(
     out: torch.Tensor,
     activation: str,
     out_scale: float = 1.0,
+    norm: torch.Tensor | None = None,
 ) -> torch.Tensor:
+    ending = (bias, residual, out, activation, out_scale, norm)
     if not tile.fill:
-        return _launch(tile, 1, operands, bias, residual, out, activation, out_scale)
+        return _launch(tile, 1, operands, *ending)
     per = columns_per_result(activation)
     parts = product_in_parts(tile, operands, torch.Size((*out.shape[:-1], out.shape[-1] * per)))
-    return finish(parts, len(operands.weight) // per, bias, residual, out, activation, out_scale)
+    return finish(parts, len(operands.weight) // per, *ending)
 
 
 def product_in_parts(tile: Tile, operands: Operands, shape: torch.Size) -> torch.Tensor:
     """In fp32, the product over each part of the depth. Their sum is a result of this shape."""
     parts = tile.parts(shape.numel() // len(operands.weight), operands.weight)
     out = operands.source.new_empty((parts, *shape), dtype=torch.float32)
-    return _launch(tile, parts, operands, None, None, out, "", 1.0)
+    return _launch(tile, parts, operands, None, None, out, "", 1.0, None)
 
 
 def _launch(
@@ -137,6 +141,7 @@ def _launch(
     out: torch.Tensor,
     activation: str,
     out_scale: float,
+    norm: torch.Tensor | None,
 ) -> torch.Tensor:
     source, weight, window, second, scale, groups = operands
     per, depth = columns_per_result(activation), weight.shape[1]
@@ -147,10 +152,11 @@ def _launch(
     launch(
         _product,
         (triton.cdiv(rows, tile.rows) * triton.cdiv(columns * per, tile.columns), parts, groups),
-        *(aligned(source), weight, spare, spare if residual is None else aligned(residual), out),
+        *(aligned(source), weight, spare, norm),
+        *(spare if residual is None else aligned(residual), out),
         *(rows, *in_grains(columns, out.dtype), *depths, *(added or (None, None, 0))),
         *(int(bias is not None), int(residual is not None)),
-        *(activation_number(activation), scale, out_scale, *(window or (1,) * 10)),
+        *(activation_number(activation), scale, out_scale, *(window or (1,) * 12)),
         WINDOWED=bool(window and not second),
         FEW=depth if window and not second and groups == 1 and depth in FEW_CHANNELS else 0,
         ROWS=tile.rows,

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from blade_opt.kernels.triton.endings import activation_number, store
+from blade_opt.kernels.triton.endings import activation_number, normed, store
 from blade_opt.kernels.triton.launch import aligned, launch, wait_for_inputs
 
 _SIZES = "pixels octets height width out_height out_width pad_y pad_x stride_x"
@@ -16,7 +16,7 @@ _PIXELS, _CHANNELS = 32, 32
 
 @triton.jit(do_not_specialize=[*_SIZES.split(), "has_bias", "has_residual", "activation"])
 def _window(
-    source, weight, bias, residual, out, pixels, octets, height, width, out_height, out_width,
+    source, weight, bias, norm, residual, out, pixels, octets, height, width, out_height, out_width,
     pad_y, pad_x, stride_x, has_bias, has_residual, activation,
     TALL: tl.constexpr, WIDE: tl.constexpr, STRIDE_Y: tl.constexpr, STRIP: tl.constexpr,
     PIXELS: tl.constexpr, CHANNELS: tl.constexpr, OVERLAP: tl.constexpr,
@@ -59,7 +59,8 @@ def _window(
     for place in tl.static_range(STRIP):
         places = ((image * out_height + out_y + place) * out_width + out_x) * channels + channel
         valid = present & (out_y + place < out_height)
-        store(totals[place], places, valid, residual, out, has_residual, activation, 1.0)
+        total = normed(totals[place], norm, channel, channels, out)
+        store(total, places, valid, residual, out, has_residual, activation, 1.0)
 
 
 def window(
@@ -73,13 +74,14 @@ def window(
     bias: Tensor | None = None,
     residual: Tensor | None = None,
     activation: str = "",
+    norm: Tensor | None = None,
 ) -> Tensor:
     """The maximum, or the sum by a `weight` of [taps, channels]. Channels come in eights."""
     images, channels, out_height, out_width = out.shape
     pixels = images * triton.cdiv(out_height, strip) * out_width
     launch(
         _window, (triton.cdiv(pixels, _PIXELS) * triton.cdiv(channels, _CHANNELS),),
-        aligned(source), weight, out if bias is None else bias,
+        aligned(source), weight, out if bias is None else bias, norm,
         out if residual is None else aligned(residual), out, pixels, channels // 8,
         *source.shape[2:], out_height, out_width, *padding, stride[1],
         int(bias is not None), int(residual is not None), activation_number(activation),

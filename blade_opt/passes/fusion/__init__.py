@@ -7,7 +7,7 @@ from torch import fx
 from blade_opt.ir.nodes import copy_graph, remove_dead
 from blade_opt.passes.fold_constants import fold_constants
 from blade_opt.passes.fusion.attention import fuse_attention
-from blade_opt.passes.fusion.batch_norm import fold_batch_norms
+from blade_opt.passes.fusion.batch_norm import fold_batch_norms, fuse_batch_norms
 from blade_opt.passes.fusion.convolutions import (
     fuse_convolutions,
     fuse_pools,
@@ -34,7 +34,8 @@ def fold_biases(graph: fx.Graph) -> None:
 
 
 PASSES = (
-    *(respell_as_2d, fold_batch_norms, fuse_convolutions, respell_as_linears, unflatten_linears),
+    *(respell_as_2d, fold_batch_norms, fuse_convolutions, fuse_batch_norms),
+    *(respell_as_linears, unflatten_linears),
     *(recognize_gelu, recognize_rms_norms, fold_scales, merge_gates, merge_linears, fuse_linears),
     *(fuse_attention, fuse_written_attention, fuse_norms, fuse_endings, fuse_quantization),
     *(fuse_pools, fuse_shortcuts, fuse_linears_into_norms, fold_biases),

@@ -1,4 +1,4 @@
-"""Folds a batch norm, or a scale and shift by channel, into the convolution before it."""
+"""Joins a batch norm, or a scale and shift by channel, to the convolution before it."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import torch
 from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, packet, value
+from blade_opt.kernels.convolutions import conv
 from blade_opt.passes.fusion.matching import (
     absorb,
     calls_of,
@@ -16,31 +17,56 @@ from blade_opt.passes.fusion.matching import (
 )
 
 
+def has_norm_to_fold(graph: fx.Graph) -> bool:
+    layers = calls_of(graph, aten.conv1d, aten.conv2d, aten.convolution)
+    return any(_affine(only_user(node), node) for node in layers)
+
+
 def fold_batch_norms(graph: fx.Graph) -> None:
+    """Into the weights, which rounds them again. Some models amplify that."""
     for node in calls_of(graph, aten.conv2d, aten.convolution):
-        given, held = arguments(node), convolution_weights(node)
-        if held is None:
+        if (held := convolution_weights(node)) is None:
             continue
-        weight = held[0].float()
-        bias = weight.new_zeros(len(weight)) if held[1] is None else held[1].float()
-        chain = [node]
-        while affine := _affine(only_user(chain[-1]), chain[-1]):
-            weight, bias = weight * affine[0].view(-1, 1, 1, 1), bias * affine[0] + affine[1]
-            chain.append(only_user(chain[-1]))  # type: ignore[arg-type]
+        chain, gain, shift = _affine_chain(node)
+        weight = held[0].float() * gain.view(-1, 1, 1, 1)
+        bias = shift if held[1] is None else held[1].float() * gain + shift
         folded = [each.to(value(node).dtype) for each in (weight, bias)]
-        exact = value(node).dtype != torch.float64 and all(t.isfinite().all() for t in folded)
-        if len(chain) > 1 and exact:
+        if len(chain) > 1 and all(each.isfinite().all() for each in folded):
             with graph.inserting_before(chain[-1]):
+                source, _, _, *rest = arguments(node).values()
                 held = [emit_constant(graph, node, each) for each in folded]
-                rest = list(given.values())[3:]
-                absorb(emit(graph, node, node.target, given["input"], *held, *rest), *chain)  # type: ignore[arg-type]
+                absorb(emit(graph, node, node.target, source, *held, *rest), *chain)  # type: ignore[arg-type]
+
+
+def fuse_batch_norms(graph: fx.Graph) -> None:
+    """One that was not folded becomes a step of the kernel, which then rounds as Torch does."""
+    for node in calls_of(graph, conv):
+        chain, *rows = _affine_chain(node)
+        if len(chain) > 1:
+            with graph.inserting_before(chain[-1]):
+                given = {**arguments(node), "norm": emit_constant(graph, node, torch.stack(rows))}
+                absorb(emit(graph, node, conv, *given.values()), *chain)
+
+
+def _affine_chain(node: fx.Node) -> tuple[list[Any], torch.Tensor, torch.Tensor]:
+    """The node and the steps that scale and shift its channels, with what they come to."""
+    chain, made = [node], value(node)
+    gain, shift = (
+        torch.full([int(made.shape[1])], n, dtype=torch.float32, device=made.device)
+        for n in (1.0, 0.0)
+    )
+    while step := _affine(user := only_user(chain[-1]), chain[-1]):
+        gain, shift = gain * step[0], shift * step[0] + step[1]
+        chain.append(user)  # type: ignore[arg-type]
+    return chain, gain, shift
 
 
 def _affine(node: Any, source: fx.Node) -> tuple[torch.Tensor, torch.Tensor] | None:
     """The scale and the shift of each channel, if that is all the node does to `source`."""
     if not is_call(node, aten.batch_norm, aten.mul.Tensor, aten.add.Tensor):
         return None
-    if node.args[0] is not source or value(node).dtype != value(source).dtype:
+    dtype = value(node).dtype
+    if node.args[0] is not source or dtype != value(source).dtype or dtype == torch.float64:
         return None
     if packet(node) is aten.batch_norm:
         given = arguments(node)

@@ -36,8 +36,8 @@ def _pair(given: Any) -> list[int]:
     return list(given) * (2 // len(given))
 
 
-def _are_plain(dilation: Any, *geometry: list[int]) -> bool:
-    return _pair(dilation) == [1, 1] and all(type(n) is int for each in geometry for n in each)
+def _are_fixed(*geometry: list[int]) -> bool:
+    return all(type(n) is int for each in geometry for n in each)
 
 
 def respell_as_2d(graph: fx.Graph) -> None:
@@ -70,28 +70,29 @@ def fuse_convolutions(graph: fx.Graph) -> None:
         given, held = arguments(node), convolution_weights(node)
         if held is None:
             continue
-        stride, padding = _pair(given["stride"]), _pair(given["padding"])
+        stride, padding, dilation = (_pair(given[k]) for k in ("stride", "padding", "dilation"))
         source, weight, dense = given["input"], held[0], given["groups"] == 1
+        bare = (padding, dilation) == ([0, 0], [1, 1])
         with graph.inserting_before(node):
-            if not _are_plain(given["dilation"], stride, padding):
+            if not _are_fixed(stride, padding, dilation):
                 node.update_arg(1, emit_constant(graph, node, channels_last(weight)))
-            elif dense and padding == [0, 0] and _tiles_exactly(value(source), weight, stride):
+            elif dense and bare and _tiles_exactly(value(source), weight, stride):
                 absorb(_as_linear(graph, node, given, weight), node)
             else:
-                operands = _operands(graph, node, source, weight, dense)
-                rest = (given["bias"], None, "", stride, padding)
+                operands = _operands(graph, node, weight, dilation)
+                rest = (given["bias"], None, "", stride, padding, dilation)
                 absorb(emit(graph, node, conv, *operands, *rest), node)
 
 
 def _operands(
-    graph: fx.Graph, node: fx.Node, source: fx.Node, weight: torch.Tensor, dense: bool
+    graph: fx.Graph, node: fx.Node, weight: torch.Tensor, dilation: list[int]
 ) -> tuple[fx.Node, fx.Node]:
     """The source and the weight, laid out as the kernels read them."""
-    channels = weight.shape[1]
-    if is_depthwise(value(source), weight):
+    source, groups, channels = arguments(node)["input"], arguments(node)["groups"], weight.shape[1]
+    if is_depthwise(value(source), weight, dilation):
         by_tap = weight.permute(2, 3, 1, 0).contiguous()
         return source, emit_constant(graph, node, by_tap.permute(3, 2, 0, 1))
-    if dense and channels < FEW_CHANNELS[-1] and channels not in FEW_CHANNELS:
+    if groups == 1 and channels < FEW_CHANNELS[-1] and channels not in FEW_CHANNELS:
         padded = next(count for count in FEW_CHANNELS if count > channels)
         source = emit(graph, node, pad_channels, source, padded)
         source.meta["plumbing"] = True
@@ -121,7 +122,8 @@ def fuse_shortcuts(graph: fx.Graph) -> None:
 
 def _is_pointwise(given: dict[str, Any]) -> bool:
     dense = (value(given["source"]).shape[1], 1, 1)
-    return value(given["weight"]).shape[1:] == dense and given["padding"] == [0, 0]
+    plain = given["padding"] == [0, 0] and given["norm"] is None
+    return plain and value(given["weight"]).shape[1:] == dense
 
 
 def fuse_pools(graph: fx.Graph) -> None:
@@ -131,7 +133,8 @@ def fuse_pools(graph: fx.Graph) -> None:
         size, padding = _pair(given["kernel_size"]), _pair(given["padding"])
         geometry = (size, _pair(given["stride"] or size), padding)
         fits = is_call(given["self"], conv) and value(node).dtype != torch.float64
-        if fits and not given["ceil_mode"] and _are_plain(given["dilation"], *geometry):
+        plain = not given["ceil_mode"] and _pair(given["dilation"]) == [1, 1]
+        if fits and plain and _are_fixed(*geometry):
             with graph.inserting_before(node):
                 absorb(emit(graph, node, max_pool, given["self"], *geometry), node)
     for node in calls_of(graph, aten.adaptive_avg_pool2d.default):

@@ -41,7 +41,7 @@ def _open_endings(graph: fx.Graph) -> None:
     """Where a pass over the result follows anyway. A library would need one more for the ending."""
     for node in calls_of(graph, conv, linear):
         given = arguments(node)
-        whole = given.get("factors") or given["activation"].startswith(GATED)
+        whole = given.get("factors") or given.get("norm") or given["activation"].startswith(GATED)
         if not whole and all(map(_is_compiled, node.users)):
             with graph.inserting_before(node):
                 replace(node, _step_by_step(graph, node, given))

@@ -148,6 +148,29 @@ def test_written_out_attention(fused, randn, never):
     check(fast, module, *given)
 
 
+def test_attention_with_a_position_bias_and_a_mask(fused, randn):
+    module = Net(lambda m, x, bias, mask: (x @ x.transpose(2, 3) / 4 + bias + mask).softmax(-1) @ x)
+
+    def sample(batch, length):
+        mask = (randn(batch, 1, 1, length) > 0.5).half() * torch.finfo(torch.float16).min
+        return randn(batch, 2, length, 16).half(), randn(1, 2, length, length).half() * 9, mask
+
+    fast, ops = fused(module.half(), [sample(2, 20), sample(4, 70)])
+    assert "written_attention" in own_ops(ops) and "add" not in own_ops(ops)
+    given = sample(3, 33)
+    given[2][1] = torch.finfo(torch.float16).min
+    check(fast, module, *given)
+
+
+@pytest.mark.parametrize(("size", "folds"), [(1.0, True), (40.0, True), (1e-6, False)])
+def test_a_scale_for_each_column_is_folded_unless_that_loses_digits(fused, randn, size, folds):
+    module = Net(lambda m, x: m.gain * m.a(x))
+    module.gain = nn.Parameter(torch.linspace(-size, size, 8))
+    fast, ops = fused(module.half(), randn(4, 8).half() * 1000)
+    assert own_ops(ops) == ["linear"] + ["mul"] * (not folds)
+    check(fast, module, randn(4, 8).half() * 1000)
+
+
 def test_two_attentions_that_share_a_mask_and_end_in_the_other_order(fused, randn):
     def body(m, x, y, mask):
         first, second = ((a @ b.transpose(2, 3) + mask).softmax(-1) for a, b in ((x, y), (y, x)))
@@ -263,6 +286,23 @@ def test_a_compiler_gets_the_endings_that_it_can_join_to_what_follows(randn, dty
         "contiguous",
         "linear",
     ]
+    assert_close(interpret(opened, [x])[0], module(x))
+
+
+def test_a_compiler_gets_the_norms_that_adjoin_its_own_ops(randn, dtype, fused):
+    def body(m, x):
+        x = x.sin() + x
+        x = x + m.a(m.norm(x)) + m.rms(m.b(x).view(3, 2, 4)).view(3, 8).cos()
+        return m.a(m.norm(m.b(x).relu())) * x
+
+    module, x = Net(body), randn(3, 8, dtype=dtype)
+    module.norm, module.rms = nn.LayerNorm(8), nn.RMSNorm(4, 1e-5)
+    fast, ops = fused(module.to(dtype), x)
+    [engine] = fast._blade_session.stretches[0].layouts[0].engines
+    opened = for_compiler(engine.source["graph"])
+    steps = own_ops(str(node.target) for node in opened.nodes)
+    assert own_ops(ops).count("add_norm") == 3
+    assert [step for step in steps if "norm" in step] == ["layer_norm", "rms_norm", "add_norm"]
     assert_close(interpret(opened, [x])[0], module(x))
 
 

@@ -51,8 +51,9 @@ def conv_sum(depth, side, stride):
     return convolutions.conv_sum, *main, *shortcut, half(40), "relu", [stride, stride]
 
 
-def written_attention(bias):
-    return attention.written_attention, half(6, 2, 37, 32), *half(2, 6, 2, 70, 32), bias, 0.2, 0.7
+def written_attention(bias, *second):
+    heads = half(6, 2, 37, 32), *half(2, 6, 2, 70, 32)
+    return attention.written_attention, *heads, bias, 0.2, 0.7, *second
 
 
 def linear_norm(bias, residual, keep_sum, shift):
@@ -106,6 +107,7 @@ CASES = {
         lambda: (normalization.add_norm, *half(2, 37, 100), half(100), None, 1e-5, True, 0.0),
     ),
     "written": (4, lambda: written_attention(padded_bias())),
+    "written, two biases": (4, lambda: written_attention(half(1, 2, 1, 80), padded_bias())),
     "written, no bias": (4, lambda: written_attention(None)),
     "causal": (4, lambda: (attention.attention, *half(3, 2, 4, 150, 32), None, True, 0.2)),
     "biased": (

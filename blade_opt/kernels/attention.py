@@ -39,13 +39,17 @@ def _in_torch(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     return made.transpose(1, 2).contiguous()
 
 
+def _given(*biases: Tensor | None) -> list[Tensor]:
+    return [each for each in biases if each is not None]
+
+
 def _in_triton(tile: Sequence[int], *args: Any) -> Tensor:
     return triton_module("attention").attention(tile, _empty(*args), *args)
 
 
 def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str, int] | None:
     batch, heads, rows, width = query.shape
-    tensors = [query, key, value, *([] if rest[0] is None else [rest[0]])]
+    tensors = [query, key, value, *_given(rest[0], *rest[3:])]
     if query.dtype.itemsize != 2 or width not in WIDTHS or not suits_triton(*tensors):
         return None
     if any(tensor.untyped_storage().nbytes() >= 1 << 32 for tensor in tensors):
@@ -61,10 +65,10 @@ attention = Tunable([_in_torch, *(partial(_in_triton, tile) for tile in _TILES)]
 
 
 def _step_by_step(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
-    bias, scale, query_scale = rest
+    bias, scale, query_scale, *later = rest
     scores = (query * query_scale) @ key.mT * scale
-    if bias is not None:
-        scores.unflatten(0, (-1, len(bias))).add_(bias[..., : key.shape[2]])
+    for term in _given(bias, *later):
+        scores.unflatten(0, (-1, len(term))).add_(term[..., : key.shape[2]])
     return (scores.softmax(-1) @ value).transpose(1, 2).contiguous()
 
 
@@ -73,7 +77,7 @@ def _written_in_triton(tile: Sequence[int], *args: Any) -> Tensor:
 
 
 def _written_problem(*args: Any) -> tuple[str, int] | None:
-    return _problem(*args[:4], "written")
+    return _problem(*args[:4], "written", None, *args[6:])
 
 
 # As two products around a softmax give it. A shorter bias repeats along the batch.
@@ -81,6 +85,6 @@ written_attention = Tunable(
     [_step_by_step, *(partial(_written_in_triton, tile) for tile in _TILES)], _written_problem
 ).define(
     "written_attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float scale, "
-    "float query_scale) -> Tensor",
+    "float query_scale, Tensor? second_bias=None) -> Tensor",
     _empty,
 )

@@ -17,12 +17,17 @@ def _rounded(scores, out, LITERAL: tl.constexpr):
     return scores.to(out.dtype.element_ty).to(tl.float32) if LITERAL else scores
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "biases"])
+@triton.jit
+def _terms(rows, at, padded_keys):
+    return tl.load(rows + at[None, :], (at < padded_keys)[None, :], other=float("-inf"))
+
+
+@triton.jit(do_not_specialize=["queries", "keys", "biases", "seconds"])
 def _attention(
-    query, key, value, bias, out, queries, keys, heads, scale, query_scale,
+    query, key, value, bias, second, out, queries, keys, heads, scale, query_scale,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
-    b_batch, b_head, b_row, biases, padded_keys,
-    BIASED: tl.constexpr, CAUSAL: tl.constexpr, LITERAL: tl.constexpr, WIDTH: tl.constexpr,
+    b_batch, b_head, b_row, biases, s_batch, s_head, s_row, seconds, padded_keys,
+    CAUSAL: tl.constexpr, LITERAL: tl.constexpr, WIDTH: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     tiles = tl.cdiv(queries, ROWS)
@@ -32,7 +37,10 @@ def _attention(
     safe_row = tl.minimum(row, queries - 1)
     key += batch * k_batch + head * k_head + channel[:, None]
     value += batch * v_batch + head * v_head + channel[None, :]
-    bias += batch % biases * b_batch + head * b_head + safe_row[:, None] * b_row
+    if bias is not None:
+        bias += batch % biases * b_batch + head * b_head + safe_row[:, None] * b_row
+    if second is not None:
+        second += batch % seconds * s_batch + head * s_head + safe_row[:, None] * s_row
     wait_for_inputs(OVERLAP)
     asked = tl.load(query + batch * q_batch + head * q_head + safe_row[:, None] * q_row + channel)
     if LITERAL:
@@ -44,11 +52,12 @@ def _attention(
         at = start + tl.arange(0, KEYS)
         scores = tl.dot(asked, tl.load(key + at[None, :] * k_row, (at < keys)[None, :], other=0.0))
         scores = _rounded(_rounded(scores, out, LITERAL) * scale, out, LITERAL)
-        if BIASED:
-            scores += tl.load(bias + at[None, :], (at < padded_keys)[None, :], other=float("-inf"))
-            scores = _rounded(scores, out, LITERAL)
-        else:
+        if bias is None:
             scores = tl.where((at < keys)[None, :], scores, float("-inf"))
+        else:
+            scores = _rounded(scores + _terms(bias, at, padded_keys), out, LITERAL)
+        if second is not None:
+            scores = _rounded(scores + _terms(second, at, padded_keys), out, LITERAL)
         if CAUSAL:
             scores = tl.where(at[None, :] <= row[:, None], scores, float("-inf"))
         raised = tl.maximum(highest, tl.max(scores, 1))
@@ -73,6 +82,10 @@ def _strides(tensor: torch.Tensor) -> list[int]:
     return [stride * (size > 1) for stride, size in zip(tensor.stride()[:3], tensor.shape)]
 
 
+def _layout(bias: torch.Tensor | None) -> list[int]:
+    return [0] * 4 if bias is None else [*_strides(bias), bias.shape[0]]
+
+
 def attention(
     tile: Sequence[int],
     out: torch.Tensor,
@@ -83,19 +96,19 @@ def attention(
     causal: bool,
     scale: float,
     query_scale: float | None = None,
+    second_bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
     """With a `query_scale`, it rounds as separate ops would."""
     rows, keys, warps, stages = tile
     batch, heads, queries, width = query.shape
     query, key, value = map(_readable, (query, key, value))
-    terms = query if bias is None else _readable(bias)
+    terms = [None if each is None else _readable(each) for each in (bias, second_bias)]
     launch(
         _attention,
         (triton.cdiv(queries, rows) * batch * heads,),
-        *(query, key, value, terms, out, queries, key.shape[2], heads, scale, query_scale or 1.0),
-        *(*_strides(query), *_strides(key), *_strides(value), *_strides(terms)),
-        *(terms.shape[0], terms.shape[3]),
-        BIASED=bias is not None,
+        *(query, key, value, *terms, out, queries, key.shape[2], heads, scale, query_scale or 1.0),
+        *(*_strides(query), *_strides(key), *_strides(value)),
+        *(*_layout(terms[0]), *_layout(terms[1]), 0 if bias is None else bias.shape[3]),
         CAUSAL=causal,
         LITERAL=query_scale is not None,
         WIDTH=width,

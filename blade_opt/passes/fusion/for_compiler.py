@@ -5,14 +5,27 @@ from typing import Any
 import torch
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, aten, copy_graph, emit, families, packet, replace
+from blade_opt.ir.nodes import (
+    arguments,
+    aten,
+    copy_graph,
+    emit,
+    families,
+    may_alias,
+    packet,
+    remove_dead,
+    replace,
+    value,
+)
 from blade_opt.kernels.convolutions import conv, conv_sum, global_mean, max_pool
 from blade_opt.kernels.normalization import add_norm, linear_norm
 from blade_opt.kernels.products import linear
 from blade_opt.kernels.tiles import GATED
 from blade_opt.passes.fusion.matching import calls_of
 
-_ALSO_COMPILED = families("cat batch_norm group_norm mean sum to leaky_relu hardsigmoid prelu")
+_ALSO_COMPILED = families(
+    "cat batch_norm group_norm mean sum to leaky_relu hardsigmoid prelu embedding"
+)
 _LAYOUTS = {
     **dict.fromkeys((conv, conv_sum, max_pool, global_mean), torch.channels_last),
     **dict.fromkeys((linear, linear_norm, add_norm), torch.contiguous_format),
@@ -21,6 +34,7 @@ _LAYOUTS = {
 
 def for_compiler(source: fx.Graph) -> fx.Graph:
     graph = copy_graph(source)
+    _open_norms(graph)
     _open_endings(graph)
     _show_copies(graph)
     return graph
@@ -35,6 +49,41 @@ def _show_copies(graph: fx.Graph) -> None:
                 with graph.inserting_before(node):
                     dense = emit(graph, node, aten.contiguous.default, given, memory_format=layout)
                 node.update_arg(place, dense)
+
+
+def _open_norms(graph: fx.Graph) -> None:
+    """Where the compiler makes a pass just before or after, as for a rotation of normed heads."""
+    for node in list(filter(_adjoins_a_pass, calls_of(graph, add_norm))):
+        source, residual, gain, shift, eps, _, _ = node.args
+        with graph.inserting_before(node):
+            total = emit(graph, node, aten.add.Tensor, source, residual) if residual else source
+            operands = (total, list(value(gain).shape), gain)
+            if shift is None:
+                normed = emit(graph, node, aten.rms_norm.default, *operands, eps)
+            else:
+                normed = emit(graph, node, aten.layer_norm.default, *operands, shift, eps)
+        for result in list(node.users):
+            replace(result, total if result.args[1] else normed)  # type: ignore[arg-type]
+    remove_dead(graph)
+
+
+def _adjoins_a_pass(norm: fx.Node) -> bool:
+    source, residual, *_, fp8_scale = norm.args
+    after = (result for result in norm.users if result.args[1] == 0)
+    joins = _ends_a_pass(source) or _ends_a_pass(residual) or any(map(_starts_a_pass, after))
+    return joins and not fp8_scale
+
+
+def _ends_a_pass(node: Any) -> bool:
+    if node is None or len(node.users) > 1:
+        return False
+    return _is_compiled(node) or (may_alias(node) and _ends_a_pass(node.args[0]))
+
+
+def _starts_a_pass(node: fx.Node) -> bool:
+    return all(
+        _is_compiled(each) or (may_alias(each) and _starts_a_pass(each)) for each in node.users
+    )
 
 
 def _open_endings(graph: fx.Graph) -> None:

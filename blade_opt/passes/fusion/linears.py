@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, replace, value
+from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, is_constant, replace, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.products import linear
 from blade_opt.kernels.tiles import GATED
@@ -21,7 +21,6 @@ from blade_opt.passes.fusion.matching import (
 )
 
 _MAX_MERGED = 4  # a decoder projects the encoder's output in every layer; keep those apart
-_LEAST_SCALE = 1 / 16
 
 
 def _with_fixed_weights(graph: fx.Graph) -> dict[fx.Node, list[torch.Tensor]]:
@@ -69,17 +68,32 @@ def _bias_or_zeros(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Ten
 
 
 def fold_scales(graph: fx.Graph) -> None:
-    """A number that multiplies a layer's result goes into its weights, as for Whisper's queries."""
-    for node, (weight, bias) in _with_fixed_weights(graph).items():
+    """A number, or one for each column, that multiplies a layer's result goes into its weights."""
+    for node, held in _with_fixed_weights(graph).items():
         user: Any = only_user(node)
-        factor = user.args[1] if is_call(user, aten.mul.Tensor) else None
-        # A smaller one could round the weights to nothing.
-        if isinstance(factor, float) and _LEAST_SCALE <= factor <= 1 and weight.is_floating_point():
+        if (factor := _factor(user, node)) is None:
+            continue
+        exact = [(each.double().t() * factor).t() for each in held if each is not None]
+        scaled = [each.to(value(node).dtype).contiguous() for each in exact]
+        if all(map(_keeps_its_digits, scaled, exact)):
             with graph.inserting_before(node):
-                held = [
-                    emit_constant(graph, node, t * factor) for t in (weight, bias) if t is not None
-                ]
-                absorb(emit(graph, node, aten.linear.default, node.args[0], *held), node, user)
+                weights = [emit_constant(graph, node, each) for each in scaled]
+                absorb(emit(graph, node, aten.linear.default, node.args[0], *weights), node, user)
+
+
+def _factor(user: Any, layer: fx.Node) -> float | torch.Tensor | None:
+    made = value(layer)
+    if not is_call(user, aten.mul.Tensor) or value(user).dtype != made.dtype:
+        return None
+    other = user.args[user.args[0] is layer]
+    if is_constant(other) and value(other).shape == made.shape[-1:]:
+        other = other.meta["tensor"]
+    return other if made.is_floating_point() and isinstance(other, float | torch.Tensor) else None
+
+
+def _keeps_its_digits(rounded: torch.Tensor, exact: torch.Tensor) -> bool:
+    """Unlike values that overflow, or are so small that they lose more than rounding does."""
+    return bool((rounded - exact).norm() <= exact.norm() * torch.finfo(rounded.dtype).eps / 2)
 
 
 def merge_gates(graph: fx.Graph) -> None:

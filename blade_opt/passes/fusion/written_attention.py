@@ -39,13 +39,14 @@ def fuse_written_attention(graph: fx.Graph) -> None:
         if not is_plain(operands, None, steps.scale) or operands[0].shape[3] not in WIDTHS:
             continue
         with graph.inserting_before(last):
-            mask = _mask(graph, first, steps.terms) if steps.terms else None
-            if steps.terms and mask is None:
+            if (masks := _masks(graph, first, steps.terms)) is None:
                 continue
-            if mask is not None and not (mask in biases and biases[mask] < last):
-                biases[mask] = emit_bias(graph, last, mask)
+            for mask in masks:
+                if not (mask in biases and biases[mask] < last):
+                    biases[mask] = emit_bias(graph, last, mask)
+            bias, second, *_ = *map(biases.get, masks), None, None
             key = emit(graph, last, aten.transpose.int, turned, 2, 3)
-            given = (query, key, values, mask and biases[mask], steps.scale, query_scale or 1.0)
+            given = (query, key, values, bias, steps.scale, query_scale or 1.0, second)
             fused = stands_for(emit(graph, last, written_attention, *given), *steps.parts)
             replace(last, emit(graph, last, aten.transpose.int, fused, 1, 2))
 
@@ -94,15 +95,15 @@ def _steps_from(first: fx.Node) -> _Steps | None:
     return steps
 
 
-def _mask(graph: fx.Graph, first: fx.Node, terms: list[fx.Node]) -> fx.Node | None:
-    """The terms as one, with four dimensions. Only fixed ones can be added beforehand."""
+def _masks(graph: fx.Graph, first: fx.Node, terms: list[fx.Node]) -> list[fx.Node] | None:
+    """The terms as two at most, with four dimensions. Only fixed ones can be added beforehand."""
     scores, fakes = value(first), value(terms)
     if any(fake.dtype != scores.dtype or fake.device != scores.device for fake in fakes):
         return None
     if any(sizes_of(fake)[-1:] != sizes_of(scores)[3:] for fake in fakes):
         return None
-    if len(terms) == 1 and fakes[0].dim() == 4:
-        return terms[0]
+    if len(terms) <= 2 and all(fake.dim() == 4 for fake in fakes):
+        return terms
     if not all(map(is_constant, terms)):
         return None
     held = [term.meta["tensor"] for term in terms]
@@ -113,4 +114,4 @@ def _mask(graph: fx.Graph, first: fx.Node, terms: list[fx.Node]) -> fx.Node | No
     shape = torch.broadcast_shapes((1, 1, 1, 1), *(each.shape for each in held))
     if shape.numel() > _MAX_BIAS:
         return None
-    return emit_constant(graph, first, sum(held[1:], held[0]).reshape(shape[-4:]))
+    return [emit_constant(graph, first, sum(held[1:], held[0]).reshape(shape[-4:]))]

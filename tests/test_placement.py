@@ -84,7 +84,8 @@ def test_a_backend_that_needs_many_engines_is_not_tried(timings, monkeypatch):
     assert len(report(optimize(module, torch.randn(2, 8), **options))["clusters"]) == 2
 
 
-def test_background_builds_run_beside_the_others(timings, monkeypatch):
+@pytest.mark.parametrize("budget", [None, 1000])
+def test_background_builds_run_beside_the_others(timings, monkeypatch, budget):
     timings.update(torch=20, onnxruntime=19, fused=5, inductor=9)
     steps = []
 
@@ -92,15 +93,18 @@ def test_background_builds_run_beside_the_others(timings, monkeypatch):
         steps.append(f"start {self.name}")
         return lambda: steps.append(f"finish {self.name}") or FusedEngine(graph_source(job))
 
-    for backend in (Fused, inductor.Inductor):
+    for backend in (OnnxRuntime, Fused, inductor.Inductor):
         monkeypatch.setattr(backend, "__init__", Backend.__init__)
+        monkeypatch.setattr(backend, "refusal", Backend.refusal)
         monkeypatch.setattr(backend, "start", start)
     monkeypatch.setattr(Fused, "builds_in_background", True)
     monkeypatch.setitem(candidates.BY_DEVICE, "cpu", ["onnxruntime", "fused", "inductor"])
     module = nn.Linear(8, 8).eval()
-    fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
+    fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0, time_budget=budget)
     check(fast, module, torch.randn(2, 8))
-    assert steps == ["start inductor", "start fused", "finish inductor", "finish fused"]
+    first, background = ["start onnxruntime", "finish onnxruntime"], ["start fused"]
+    assert steps[:3] == (first + background if budget else background + first)
+    assert steps[3:] == ["start inductor", "finish inductor", "finish fused"]
     assert report(fast)["placements"][0]["chosen"] == "fused"
 
 

@@ -65,11 +65,7 @@ class Backend(ABC):
         """Raises BuildError."""
 
     def start(self, job: Job) -> Callable[[], Engine]:
-        """The result finishes the build. Both raise BuildError.
-
-        Several backends are started and then finished, with those in the background last both
-        times. So finishing must capture no CUDA graph, which another thread could spoil.
-        """
+        """The result finishes the build. Both raise BuildError."""
         return partial(self.build, job)
 
     def stop(self) -> None:  # noqa: B027

@@ -5,7 +5,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -86,14 +85,10 @@ class Inductor(Backend):
         return True
 
     def build(self, job: Job) -> Engine:
-        return self.start(job)()
-
-    def start(self, job: Job) -> Callable[[], Engine]:
         if self.wants_fusion:
             job = replace(job, graph=for_compiler(job.graph))
             tune(job.graph, job.samples, self.device)
-        source = {**graph_source(job), "ranges": job.ranges, "device": self.device}
-        return partial(self.compile, source)
+        return self.compile({**graph_source(job), "ranges": job.ranges, "device": self.device})
 
     def compile(self, source: dict[str, Any]) -> InductorEngine:
         whole = hull([corner for extent in source["ranges"] for corner in (extent.min, extent.max)])

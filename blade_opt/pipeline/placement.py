@@ -76,45 +76,48 @@ def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
 def _candidates(
     part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
-    """The first backend, which shows whether others are worth it; then those, side by side."""
+    """The first backend shows whether others are worth it, unless they build in the background."""
     if not context.backends:
         return []
     first, *later = context.backends
-    wanted = [(form, first, label) for label, form in forms.for_backend(first).items()]
-    layouts = _side_by_side(wanted, part, forms, context, search=True)
-    wanted = []
-    for backend in later:
-        if _is_worth_trying(backend, part, timed, [plain, *layouts], context):
-            for label, form in forms.for_backend(backend).items():
-                if any(backend.could_gain(form.graph, at) for at in timed.values()):
-                    wanted.append((form, backend, label))
-                else:
-                    context.session.plan.note(f"{label} was not tried where it has little to fuse.")
-    # A search can take minutes, and what it saves would still have to beat the first backend.
-    return layouts + _side_by_side(wanted, part, forms, context, search=False)
 
+    def start(backend: Backend, known: list[Layout]) -> list[Draft]:
+        if not _is_worth_trying(backend, part, timed, [plain, *known], context):
+            return []
+        drafts = []
+        for label, form in forms.for_backend(backend).items():
+            if any(backend.could_gain(form.graph, at) for at in timed.values()):
+                # A search can take minutes, and what it saves must still beat the first backend.
+                drafts.append(Draft(form, backend, label, context, search=False))
+            else:
+                context.session.plan.note(f"{label} was not tried where it has little to fuse.")
+        return drafts
 
-def _side_by_side(
-    wanted: list[tuple[Part, Backend, str]],
-    part: Part,
-    forms: Forms,
-    context: Context,
-    search: bool,
-) -> list[Layout]:
-    def finished(draft: Draft) -> Layout:
-        return _checked(draft.finish(), draft.stretch, part, context)
-
-    in_turn = sorted(wanted, key=lambda each: each[1].builds_in_background)
+    finish = partial(_finished, part=part, forms=forms, context=context)
     with ExitStack() as started:
-        for _, backend, _ in wanted:
+        for backend in context.backends:
             started.callback(backend.stop)
-        drafts = [Draft(*each, context, search) for each in in_turn]
-        layouts = {draft.label: finished(draft) for draft in drafts}
-        for form, backend, label in wanted:
-            while _disagrees(layouts[label]) and (other := forms.more_exact(backend, form)):
-                form = other
-                layouts[label] = finished(Draft(form, backend, label, context, search))
-    return [layouts[label] for *_, label in wanted]
+        in_order = context.config.time_budget is not None  # which must not go to a later backend
+        early = {
+            each: start(each, []) for each in later if each.builds_in_background and not in_order
+        }
+        own = forms.for_backend(first).items()
+        drafts = [Draft(form, first, label, context, search=True) for label, form in own]
+        layouts = list(map(finish, drafts))
+        drafts = [
+            d for each in later for d in (early[each] if each in early else start(each, layouts))
+        ]
+        in_turn = sorted(drafts, key=lambda draft: draft.backend.builds_in_background)
+        finished = {draft: finish(draft) for draft in in_turn}
+    return layouts + [finished[draft] for draft in drafts]
+
+
+def _finished(draft: Draft, part: Part, forms: Forms, context: Context) -> Layout:
+    layout = _checked(draft.finish(), draft.stretch, part, context)
+    if _disagrees(layout) and (other := forms.more_exact(draft.backend, draft.stretch)):
+        again = Draft(other, draft.backend, draft.label, context, draft.search)
+        return _finished(again, part, forms, context)
+    return layout
 
 
 def _disagrees(layout: Layout) -> bool:

@@ -1,7 +1,6 @@
 """TensorRT as a backend."""
 
 import os
-import threading
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -16,6 +15,7 @@ from blade_opt.backends.tensorrt.builder import Builder, profiles_for
 from blade_opt.backends.tensorrt.engine import TensorRTEngine
 from blade_opt.backends.tensorrt.library import load_library
 from blade_opt.ir.nodes import calls_in
+from blade_opt.runtime.cuda_graphs import capture_lock
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
@@ -38,7 +38,6 @@ class TensorRT(OnnxBackend):
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
         self._workers: ThreadPoolExecutor | None = None
         self._kernels: dict[Hashable, bytes] = {}
-        self._compiling = threading.Lock()  # TensorRT compiles for one engine at a time anyway
         with torch.cuda.device(device):
             self._builder = Builder(self._library)
 
@@ -51,14 +50,8 @@ class TensorRT(OnnxBackend):
             return super().start(job)
         model = self.convert(job.graph)
         torch.cuda.current_stream(self.device).synchronize()  # the workers have another
-
-        def build() -> Engine:
-            engine = self.build_converted(model, job)
-            torch.cuda.current_stream(self.device).synchronize()
-            return engine
-
         self._workers = self._workers or ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1))
-        return self._workers.submit(build).result
+        return self._workers.submit(self.build_converted, model, job).result
 
     def stop(self) -> None:
         workers, self._workers = self._workers, None
@@ -69,13 +62,16 @@ class TensorRT(OnnxBackend):
         profiles = profiles_for(job.ranges)
         with torch.cuda.device(self.device):  # a builder serves one thread
             plan = Builder(self._library).build(path, profiles, job.allows_tf32)
-        engine = TensorRTEngine(self._library, plan, profiles, self.device)
         kind = (*(node.target for node in calls_in(job.graph)), *profiles)
         try:
-            with self._compiling:  # a model repeats its layers, which can share their kernels
-                engine.prepare(self._kernels.get(kind, b""))
+            with capture_lock:  # TensorRT compiles for one engine at a time anyway
+                engine = TensorRTEngine(self._library, plan, profiles, self.device)
+                engine.prepare(self._kernels.get(kind, b""))  # repeated layers share their kernels
                 if kind not in self._kernels:
                     self._kernels[kind] = engine.compiled_kernels()
+                torch.cuda.current_stream(
+                    self.device
+                ).synchronize()  # a worker's is not the caller's
         except Miss as error:
             raise BuildError(str(error)) from error
         return engine

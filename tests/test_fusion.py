@@ -220,6 +220,23 @@ def test_scaled_and_copied_heads(fused, dtype, randn):
     check(fast, module, randn(2, 5, 32, dtype=dtype) * 3)
 
 
+@pytest.mark.parametrize("dims", [(2, 2), (), (1, 1), (2, 1)])
+def test_heads_that_share_their_keys(fused, dtype, randn, dims):
+    def repeated(x, dim):
+        wide = x.unsqueeze(dim).expand(-1, *((2, 3) if dim == 2 else (3, 2)), -1, -1)
+        return wide.reshape(x.shape[0], 6, x.shape[2], 16)
+
+    def body(m, x):
+        q, *rest = x.split([6, 2, 2], 1)
+        rest = map(repeated, rest, dims) if dims else rest
+        return F.scaled_dot_product_attention(q, *rest, is_causal=True, enable_gqa=not dims)
+
+    module = Net(body).to(dtype)
+    fast, ops = fused(module, [randn(n, 10, 17 * n, 16, dtype=dtype) for n in (2, 4)])
+    assert "attention" in own_ops(ops) and ("expand" in own_ops(ops)) == (1 in dims)
+    check(fast, module, randn(3, 10, 41, 16, dtype=dtype))
+
+
 def test_convolutions_of_a_sequence(fused, dtype, randn):
     module = nn.Sequential(nn.Conv1d(1, 32, 10, 5), nn.BatchNorm1d(32), nn.GELU())
     module.extend([nn.Conv1d(32, 32, 8, 1, 4, groups=2), nn.Conv1d(32, 8, 3, dilation=2)])

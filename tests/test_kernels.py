@@ -110,6 +110,17 @@ CASES = {
     "written, two biases": (4, lambda: written_attention(half(1, 2, 1, 80), padded_bias())),
     "written, no bias": (4, lambda: written_attention(None)),
     "causal": (4, lambda: (attention.attention, *half(3, 2, 4, 150, 32), None, True, 0.2)),
+    "shared heads": (
+        5,
+        lambda: (
+            attention.attention,
+            half(3, 6, 37, 64),
+            *half(2, 3, 2, 70, 64),
+            padded_bias(),
+            False,
+            0.1,
+        ),
+    ),
     "biased": (
         4,
         lambda: (

@@ -32,11 +32,29 @@ def _empty(query: Tensor, *rest: Any) -> Tensor:
     return query.new_empty((batch, rows, heads, width))
 
 
-def _in_torch(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+def _in_library(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     bias, causal, scale = rest
-    mask = None if bias is None else bias[..., : key.shape[2]]
-    made = F.scaled_dot_product_attention(query, key, value, mask, is_causal=causal, scale=scale)
+    mask, shared = (
+        None if bias is None else bias[..., : key.shape[2]],
+        key.shape[1] < query.shape[1],
+    )
+    made = F.scaled_dot_product_attention(
+        query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=shared
+    )
     return made.transpose(1, 2).contiguous()
+
+
+def _in_torch(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
+    """With a head of keys for each head of queries, which all of Torch's kernels take."""
+    if (group := query.shape[1] // key.shape[1]) > 1:
+        key, value = (each.repeat_interleave(group, 1) for each in (key, value))
+    return _in_library(query, key, value, *rest)
+
+
+def _sharing_heads(query: Tensor, key: Tensor, *rest: Any) -> Tensor:
+    if key.shape[1] == query.shape[1]:
+        raise NotImplementedError
+    return _in_library(query, key, *rest)
 
 
 def _given(*biases: Tensor | None) -> list[Tensor]:
@@ -54,10 +72,14 @@ def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str
         return None
     if any(tensor.untyped_storage().nbytes() >= 1 << 32 for tensor in tensors):
         return None
-    return f"attention {query.dtype} {heads} {width} {[len(tensors), rest[1]]}", batch * rows
+    options = [heads, key.shape[1], width, len(tensors), rest[1]]
+    return f"attention {query.dtype} {options}", batch * rows
 
 
-attention = Tunable([_in_torch, *(partial(_in_triton, tile) for tile in _TILES)], _problem).define(
+# Neighbouring heads of queries may share one of keys and values.
+attention = Tunable(
+    [_in_torch, _sharing_heads, *(partial(_in_triton, tile) for tile in _TILES)], _problem
+).define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale) "
     "-> Tensor",
     _empty,

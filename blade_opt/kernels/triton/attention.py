@@ -22,9 +22,9 @@ def _terms(rows, at, padded_keys):
     return tl.load(rows + at[None, :], (at < padded_keys)[None, :], other=float("-inf"))
 
 
-@triton.jit(do_not_specialize=["queries", "keys", "biases", "seconds"])
+@triton.jit(do_not_specialize=["queries", "keys", "group", "biases", "seconds"])
 def _attention(
-    query, key, value, bias, second, out, queries, keys, heads, scale, query_scale,
+    query, key, value, bias, second, out, queries, keys, heads, group, scale, query_scale,
     q_batch, q_head, q_row, k_batch, k_head, k_row, v_batch, v_head, v_row,
     b_batch, b_head, b_row, biases, s_batch, s_head, s_row, seconds, padded_keys,
     CAUSAL: tl.constexpr, LITERAL: tl.constexpr, WIDTH: tl.constexpr,
@@ -35,8 +35,8 @@ def _attention(
     batch, head = pair // heads, pair % heads
     row, channel = tile * ROWS + tl.arange(0, ROWS), tl.arange(0, WIDTH)
     safe_row = tl.minimum(row, queries - 1)
-    key += batch * k_batch + head * k_head + channel[:, None]
-    value += batch * v_batch + head * v_head + channel[None, :]
+    key += batch * k_batch + head // group * k_head + channel[:, None]
+    value += batch * v_batch + head // group * v_head + channel[None, :]
     if bias is not None:
         bias += batch % biases * b_batch + head * b_head + safe_row[:, None] * b_row
     if second is not None:
@@ -106,7 +106,8 @@ def attention(
     launch(
         _attention,
         (triton.cdiv(queries, rows) * batch * heads,),
-        *(query, key, value, *terms, out, queries, key.shape[2], heads, scale, query_scale or 1.0),
+        *(query, key, value, *terms, out, queries, key.shape[2], heads),
+        *(heads // key.shape[1], scale, query_scale or 1.0),
         *(*_strides(query), *_strides(key), *_strides(value)),
         *(*_layout(terms[0]), *_layout(terms[1]), 0 if bias is None else bias.shape[3]),
         CAUSAL=causal,

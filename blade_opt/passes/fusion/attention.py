@@ -27,6 +27,8 @@ def fuse_attention(graph: fx.Graph) -> None:
     for node in calls_of(graph, aten.scaled_dot_product_attention.default):
         given = arguments(node)
         parts = [uncopied(given[key]) for key in ("query", "key", "value")]
+        if all(shared := list(map(_unrepeated, parts[1:]))):
+            parts[1:] = shared
         mask = given["attn_mask"]
         if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
             mask = None
@@ -49,13 +51,29 @@ def uncopied(node: Any) -> fx.Node:
     return uncopied(node.args[0]) if is_call(node, aten.contiguous, aten.clone) else node
 
 
+def _unrepeated(heads: Any) -> Any:
+    """The heads of which these are copies, each repeated for a group of queries, or None."""
+    wide: Any = heads.args[0] if is_call(heads, aten.reshape) else None
+    if not (is_call(wide, aten.expand) and is_call(wide.args[0], aten.unsqueeze)):
+        return None
+    source, dim = wide.args[0].args
+    if dim != 2 or value(source).dim() != 4 or value(wide).dim() != 5:
+        return None
+    (batch, count, *rest), group = sizes_of(value(source)), sizes_of(value(wide))[2]
+    only_groups = sizes_of(value(wide)) == [batch, count, group, *rest]
+    merged = sizes_of(value(heads)) == [batch, count * group, *rest]
+    return uncopied(source) if only_groups and merged else None
+
+
 def _masks_nothing(mask: torch.Tensor) -> bool:
     return bool(mask.all() if mask.dtype == torch.bool else not mask.any())
 
 
 def is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object) -> bool:
     query, key, values = map(sizes_of, parts)
-    if not (len(query) == 4 and key == values and query[:2] == key[:2] and query[3].is_Integer):
+    if not (len(query) == len(key) == 4 and key == values and query[0] == key[0]):
+        return False
+    if not query[3].is_Integer or 0 in (query[1], key[1]) or query[1] % key[1] != 0:
         return False
     fits = mask is None or (mask.dim() == 4 and sizes_of(mask)[3] == key[2])
     return fits and isinstance(scale, float | None)

@@ -23,6 +23,7 @@ def fused(device, monkeypatch):
     """Optimizes with the fused backend, and returns the result with the ops that it runs."""
     if device == "cpu":
         monkeypatch.setattr(Fused, "__init__", Backend.__init__)
+        monkeypatch.setattr(Fused, "start", Backend.start)
         monkeypatch.setattr(Fused, "build", lambda self, job: FusedEngine(graph_source(job)))
         monkeypatch.setitem(candidates.BY_DEVICE, "cpu", ["fused"])
 
@@ -169,6 +170,22 @@ def test_a_scale_for_each_column_is_folded_unless_that_loses_digits(fused, randn
     fast, ops = fused(module.half(), randn(4, 8).half() * 1000)
     assert own_ops(ops) == ["linear"] + ["mul"] * (not folds)
     check(fast, module, randn(4, 8).half() * 1000)
+
+
+def test_a_bias_is_laid_out_once_and_not_expanded(fused, dtype, randn):
+    def body(m, x, table):
+        bias = table.permute(2, 0, 1)[None].expand(3, -1, -1, -1).contiguous()
+        return F.scaled_dot_product_attention(
+            F.scaled_dot_product_attention(x, x, x, bias), x, x, bias
+        )
+
+    module, sample = (
+        Net(body).to(dtype),
+        (randn(3, 2, 16, 16, dtype=dtype), randn(16, 16, 2, dtype=dtype)),
+    )
+    fast, ops = fused(module, sample)
+    assert own_ops(ops).count("contiguous") == 1 and "expand" not in own_ops(ops)
+    check(fast, module, *sample)
 
 
 def test_two_attentions_that_share_a_mask_and_end_in_the_other_order(fused, randn):
@@ -379,6 +396,23 @@ def test_a_stem_and_its_pool(fused, dtype, randn, channels):
     check(fast, module, x)
     x[1, 0, 9, 16] = torch.nan
     check(fast, module, x)
+
+
+@pytest.mark.parametrize("reused", [False, True])
+def test_group_norms_between_convolutions(fused, dtype, randn, reused):
+    def body(m, x):
+        inner = m.first(F.silu(m.norm(x)))
+        timed = inner + m.a(x[:, :, 0, 0])[:, :, None, None]
+        return m.norm(x + m.second(F.silu(m.norm(timed)))), inner if reused else None
+
+    module = Net(body, 24)
+    module.first, module.second = nn.Conv2d(24, 24, 3, 1, 1), nn.Conv2d(24, 24, 1)
+    module.norm = nn.GroupNorm(4, 24)
+    for each in (*module.norm.parameters(), module.first.bias):
+        nn.init.normal_(each)
+    fast, ops = fused(module.to(dtype), [randn(n, 24, 9 * n, 7, dtype=dtype) for n in (1, 4)])
+    assert ops.count("blade_opt.group_norm.default") == 3 and "silu" not in own_ops(ops)
+    check(fast, module, randn(3, 24, 20, 7, dtype=dtype) + 5)
 
 
 def test_a_classifier_head(fused, dtype, randn):

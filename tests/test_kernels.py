@@ -8,7 +8,14 @@ from torch.nn import functional as F
 from torchvision import ops
 
 from blade_opt.backends.inductor import Inductor
-from blade_opt.kernels import attention, convolutions, detection, normalization, products
+from blade_opt.kernels import (
+    attention,
+    convolutions,
+    detection,
+    group_norm,
+    normalization,
+    products,
+)
 from blade_opt.kernels.registry import TUNABLES
 from tests.support import Net, assert_close, check, engine_ops, optimize
 
@@ -43,6 +50,12 @@ def normed_conv(source, weight, dilation):
     ending = half(len(weight)), last(len(source), len(weight), *source.shape[2:]), "relu"
     norm = half(2, len(weight)).float()
     return convolutions.conv, source, weight, *ending, [1, 1], dilation, dilation, norm
+
+
+def grouped(source, offsets, groups, activation):
+    channels = source.shape[1]
+    weights = half(offsets, channels).round(), half(channels), half(channels)
+    return group_norm.group_norm, source, *weights, groups, 1e-5, activation
 
 
 def conv_sum(depth, side, stride):
@@ -94,6 +107,8 @@ CASES = {
     "dilated, norm": (12, lambda: normed_conv(last(2, 72, 9, 7), last(40, 72, 3, 3), [4, 2])),
     "groups, norm": (8, lambda: normed_conv(last(2, 32, 9, 7), last(48, 16, 3, 3), [1, 1])),
     "depthwise, norm": (3, lambda: normed_conv(last(2, 40, 9, 7), half(40, 1, 3, 3), [1, 1])),
+    "group norm": (1, lambda: grouped(last(3, 80, 9, 13), 3, 8, "silu")),
+    "group norm, large mean": (1, lambda: grouped(half(2, 24, 90, 70).round() + 200, 1, 24, "")),
     "mean": (1, lambda: (convolutions.global_mean, last(3, 40, 13, 11) + 1)),
     "pool": (1, lambda: (convolutions.max_pool, last(2, 40, 9, 8) - 9, [3, 3], [2, 2], [1, 1])),
     "norm": (

@@ -3,6 +3,22 @@
 Importing this package registers them all. Triton is imported only when a GPU first needs it.
 """
 
-from blade_opt.kernels import attention, convolutions, detection, normalization, products, recurrent
+from blade_opt.kernels import (
+    attention,
+    convolutions,
+    detection,
+    group_norm,
+    normalization,
+    products,
+    recurrent,
+)
 
-__all__ = ["attention", "convolutions", "detection", "normalization", "products", "recurrent"]
+__all__ = [
+    "attention",
+    "convolutions",
+    "detection",
+    "group_norm",
+    "normalization",
+    "products",
+    "recurrent",
+]

@@ -14,7 +14,7 @@ from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
 
 BIAS_ALIGNMENT = 16  # a bias is padded with -inf to a multiple of this, for wide loads
 WIDTHS = (16, 32, 64, 128)
-_TILES = [(128, 64, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3), (16, 128, 4, 2)]
+_TILES = [(128, 64, 4, 3), (128, 32, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3), (16, 128, 4, 2)]
 
 
 @cache

@@ -49,6 +49,14 @@ def tune(graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: tor
         _fill_gaps(graph, max(samples, key=lambda each: volume(shapes_of(each))), graphs)
 
 
+def compile_kernels(
+    graph: fx.Graph, samples: Sequence[Sequence[torch.Tensor]], device: torch.device
+) -> None:
+    """The part of `tune` that times nothing."""
+    for sample in samples:
+        _compile(_untimed_problems(graph, sample), device)
+
+
 def _choose(problem: Problem, tunable: Tunable, calls: Calls, graphs: GraphStore) -> Times:
     times = {
         index: microseconds(

@@ -80,7 +80,7 @@ def is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object
 
 
 def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
-    dtype, keys = value(node).dtype, value(mask).shape[3]
+    mask, dtype, keys = _unexpanded(mask), value(node).dtype, value(mask).shape[3]
     if value(mask).dtype == torch.bool:
         never = masked_score(value(node).device, dtype, int(value(node).shape[3]))
         terms = torch.tensor([0, never], dtype=dtype, device=value(node).device)
@@ -89,11 +89,16 @@ def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     else:
         bias = emit(graph, node, aten.to.dtype, mask, dtype)
     missing = -keys % BIAS_ALIGNMENT if isinstance(keys, int) else _missing(graph, node, mask)
-    return (
-        emit(graph, node, aten.constant_pad_nd.default, bias, [0, missing], -math.inf)
-        if missing
-        else bias
-    )
+    if missing:
+        bias = emit(graph, node, aten.constant_pad_nd.default, bias, [0, missing], -math.inf)
+    return emit(graph, node, aten.contiguous.default, bias)  # or each layer would copy it
+
+
+def _unexpanded(mask: fx.Node) -> fx.Node:
+    """The kernels broadcast all but the keys."""
+    source: Any = uncopied(mask)
+    smaller = sizes_of(value(source.args[0])) if is_call(source, aten.expand) else []
+    return _unexpanded(source.args[0]) if smaller[3:] == sizes_of(value(mask))[3:] else source
 
 
 def _missing(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:

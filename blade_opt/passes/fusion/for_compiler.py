@@ -18,6 +18,7 @@ from blade_opt.ir.nodes import (
     value,
 )
 from blade_opt.kernels.convolutions import conv, conv_sum, global_mean, max_pool
+from blade_opt.kernels.group_norm import group_norm
 from blade_opt.kernels.normalization import add_norm, linear_norm
 from blade_opt.kernels.products import linear
 from blade_opt.kernels.tiles import GATED
@@ -27,7 +28,7 @@ _ALSO_COMPILED = families(
     "cat batch_norm group_norm mean sum to leaky_relu hardsigmoid prelu embedding"
 )
 _LAYOUTS = {
-    **dict.fromkeys((conv, conv_sum, max_pool, global_mean), torch.channels_last),
+    **dict.fromkeys((conv, conv_sum, max_pool, global_mean, group_norm), torch.channels_last),
     **dict.fromkeys((linear, linear_norm, add_norm), torch.contiguous_format),
 }
 
@@ -70,13 +71,13 @@ def _open_norms(graph: fx.Graph) -> None:
 def _adjoins_a_pass(norm: fx.Node) -> bool:
     source, residual, *_, fp8_scale = norm.args
     after = (result for result in norm.users if result.args[1] == 0)
-    joins = _ends_a_pass(source) or _ends_a_pass(residual) or any(map(_starts_a_pass, after))
+    joins = any(map(_ends_a_pass, filter(None, (source, residual)))) or any(
+        map(_starts_a_pass, after)
+    )
     return joins and not fp8_scale
 
 
 def _ends_a_pass(node: Any) -> bool:
-    if node is None or len(node.users) > 1:
-        return False
     return _is_compiled(node) or (may_alias(node) and _ends_a_pass(node.args[0]))
 
 

@@ -155,7 +155,7 @@ def _finish(
 
 
 def _python(root: nn.Module, observed: Observed, runner: Runner, context: Context) -> nn.Module:
-    context.session.lazy = settle_lazy_state(observed, runner)
+    context.session.lazy = settle_lazy_state(observed, runner, context.session.plan.note)
     forwards = ModuleRoute(root, runner, context).run(observed)
     finishing.drop_idle(context)
     entry = entry_for(root, forwards, observed, context)

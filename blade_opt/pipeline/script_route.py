@@ -20,6 +20,7 @@ from blade_opt.capture.torchscript.freezing import frozen_copy
 from blade_opt.capture.torchscript.interpreter import Interpreter, UntypedResultError, operands
 from blade_opt.capture.torchscript.runs import Run, RunFinder, computes, sizes_by_data
 from blade_opt.compare import Tolerance, compare
+from blade_opt.errors import summarize
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.regions import capture
 from blade_opt.pipeline.running import Runner
@@ -190,11 +191,17 @@ def try_scripting(
     if runner.state.written:  # the script would have a copy of the state
         return None
     try:
-        frozen = frozen_copy(torch.jit.script(module))
-        function = jit.as_function(frozen)
-        same = all(_agrees(example.call, function, runner) for example in observed.examples)
+        script = torch.jit.script(module)
     except Exception:  # the compiler raises all sorts; the report has export's cause instead
         logging.getLogger(__name__).debug("The module does not script.", exc_info=True)
+        return None
+    try:
+        frozen = frozen_copy(script)
+        function = jit.as_function(frozen)
+        same = all(_agrees(example.call, function, runner) for example in observed.examples)
+    except Exception as error:  # the interpreter also passes on what the user's code raises
+        name = path or type(module).__name__
+        context.session.plan.note(f"{name} scripts, but does not run so: {summarize(error)}")
         return None
     if not same or jit.has_state(frozen):
         return None

@@ -1,21 +1,20 @@
 """Telling a cache that is filled once from state that moves, which must stay in Python."""
 
-import logging
+from collections.abc import Callable
 
 from torch._subclasses import FakeTensor
 
 from blade_opt.capture.state import PythonState
 from blade_opt.compare import compare
+from blade_opt.errors import summarize
 from blade_opt.pipeline.running import Runner
 from blade_opt.runtime.lazy_state import UNSET, LazyState, same_value
 from blade_opt.shape_infer.observed import Observed
 from blade_opt.shape_infer.probing import Replay, fake_call
 from blade_opt.structure import opaque_type, split
 
-_log = logging.getLogger(__name__)
 
-
-def settle_lazy_state(observed: Observed, runner: Runner) -> LazyState:
+def settle_lazy_state(observed: Observed, runner: Runner, note: Callable[[str], None]) -> LazyState:
     """Fills the caches in the snapshot, if that is all that the samples changed.
 
     They must come out alike for every sample and at both ends of the range without a look at any
@@ -29,8 +28,8 @@ def settle_lazy_state(observed: Observed, runner: Runner) -> LazyState:
             state.stateful.clear()
             state.caches.update(lazy.settled)
             return lazy
-    except Exception:  # the user's code read a value of a fake tensor, and may store it
-        _log.debug("State is not known to be a cache.", exc_info=True)
+    except Exception as error:  # the user's code read a value of a fake tensor, and may store it
+        note(f"The module's state could not be shown to be a cache: {summarize(error)}")
     lazy.unsettle()
     return LazyState()
 

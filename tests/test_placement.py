@@ -49,7 +49,7 @@ def test_a_slower_engine_is_given_up(scripted, script, timings):
 def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, timings, monkeypatch):
     timings.update(torch=20, onnxruntime=onnxruntime, inductor=5)
     monkeypatch.setattr(
-        inductor.Inductor, "build", lambda self, job: FusedEngine(graph_source(job))
+        inductor.Inductor, "start", lambda self, job: lambda: FusedEngine(graph_source(job))
     )
     module = nn.Linear(8, 8).eval()
     fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
@@ -102,9 +102,16 @@ def test_background_builds_run_beside_the_others(timings, monkeypatch, budget):
     module = nn.Linear(8, 8).eval()
     fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0, time_budget=budget)
     check(fast, module, torch.randn(2, 8))
-    first, background = ["start onnxruntime", "finish onnxruntime"], ["start fused"]
-    assert steps[:3] == (first + background if budget else background + first)
-    assert steps[3:] == ["start inductor", "finish inductor", "finish fused"]
+    if budget:
+        assert steps[:3] == ["start onnxruntime", "finish onnxruntime", "start fused"]
+    else:
+        assert steps[:4] == [
+            "start fused",
+            "start onnxruntime",
+            "start inductor",
+            "finish onnxruntime",
+        ]
+    assert steps[-2:] == ["finish inductor", "finish fused"]
     assert report(fast)["placements"][0]["chosen"] == "fused"
 
 

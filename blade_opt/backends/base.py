@@ -4,7 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -65,8 +64,12 @@ class Backend(ABC):
         """Raises BuildError."""
 
     def start(self, job: Job) -> Callable[[], Engine]:
-        """The result finishes the build. Both raise BuildError."""
-        return partial(self.build, job)
+        """Does the long part of a build, or begins it in the background. The result ends it.
+
+        Both raise BuildError. Timing belongs to the end, since it waits for other builds.
+        """
+        engine = self.build(job)
+        return lambda: engine
 
     def stop(self) -> None:  # noqa: B027
         """Ends the work in the background. A build that had not begun raises CancelledError."""

@@ -1,6 +1,7 @@
 """Torch's library kernels and ours, after fusion. It compiles no graph, so it takes any shape."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from blade_opt.backends.base import Backend, BackendUnavailableError, Job
 from blade_opt.calls import shapes_of
 from blade_opt.ir.nodes import placeholders, value
 from blade_opt.ir.program import compile_graph
-from blade_opt.kernels.tuning import tune
+from blade_opt.kernels.tuning import compile_kernels, tune
 from blade_opt.runtime.engine import Engine
 
 
@@ -39,6 +40,10 @@ class Fused(Backend):
         if device.type != "cuda":
             raise BackendUnavailableError("The fused backend serves modules on a CUDA device only.")
         super().__init__(device)
+
+    def start(self, job: Job) -> Callable[[], Engine]:
+        compile_kernels(job.graph, job.samples, self.device)
+        return partial(self.build, job)
 
     def build(self, job: Job) -> Engine:
         tune(job.graph, job.samples, self.device)

@@ -30,7 +30,7 @@ from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
 _MAX_COMPILATIONS = 4
-_LEAST_SHARE = 0.015  # of the time, in ops that it could fuse; that about halves them
+_LEAST_SHARE = 0.0125  # of the time, in ops that it could fuse; that about halves them
 _SERIALIZABLE = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
 _INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
 _INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]
@@ -85,10 +85,19 @@ class Inductor(Backend):
         return True
 
     def build(self, job: Job) -> Engine:
+        return self.start(job)()
+
+    def start(self, job: Job) -> Callable[[], Engine]:
         if self.wants_fusion:
             job = replace(job, graph=for_compiler(job.graph))
-            tune(job.graph, job.samples, self.device)
-        return self.compile({**graph_source(job), "ranges": job.ranges, "device": self.device})
+        engine = self.compile({**graph_source(job), "ranges": job.ranges, "device": self.device})
+
+        def tuned() -> Engine:
+            if self.wants_fusion:
+                tune(job.graph, job.samples, self.device)
+            return engine
+
+        return tuned
 
     def compile(self, source: dict[str, Any]) -> InductorEngine:
         whole = hull([corner for extent in source["ranges"] for corner in (extent.min, extent.max)])

@@ -7,6 +7,7 @@ from torch import fx
 
 from blade_opt.backends.base import Backend
 from blade_opt.ir.nodes import calls_in
+from blade_opt.ir.program import compile_graph
 from blade_opt.passes.fusion import fuse
 from blade_opt.passes.fusion.batch_norm import has_norm_to_fold
 from blade_opt.passes.winograd import with_winograd
@@ -62,15 +63,17 @@ class Forms:
         """In place of a form that was beyond the tolerance as engines."""
         return self._less_lowered(backend, failed) or self._unfolded(backend, failed)
 
+    def _may_unfold(self, form: Part) -> bool:
+        plain = self._lowered["model"].graph
+        return self._folds and form is self._fused.get(plain) and has_norm_to_fold(plain)
+
     def _unfolded(self, backend: Backend, failed: Part) -> Part | None:
         """Folding a batch norm rounds the weights again, which some models amplify."""
-        plain = self._lowered["model"]
-        folded = self._folds and failed is self._fused.get(plain.graph)
-        if not (folded and has_norm_to_fold(plain.graph)):
+        if not self._may_unfold(failed):
             return None
         self._folds = False
-        del self._fused[plain.graph]
-        return self._fusing(backend, plain)
+        del self._fused[self._lowered["model"].graph]
+        return self._fusing(backend, self._lowered["model"])
 
     def _less_lowered(self, backend: Backend, failed: Part) -> Part | None:
         plan, wanted = self._context.session.plan, self._context.config.precision
@@ -102,8 +105,14 @@ class Forms:
             return part
         if part.graph not in self._fused:
             graph = fuse(part.graph, self._follow(part), self._folds)
-            self._fused[part.graph] = replace(part, graph=graph)
+            fused = self._fused[part.graph] = replace(part, graph=graph)
+            if self._may_unfold(fused) and self._disagrees(fused, part):  # before it is tuned
+                self._unfolded(backend, fused)
         return self._fused[part.graph]
+
+    def _disagrees(self, form: Part, part: Part) -> bool:
+        tolerance = self._context.tolerance(form.graph)
+        return bool(part.check(compile_graph(form.graph), part.run_on_samples(), tolerance).problem)
 
     def _follow(self, part: Part) -> AfterPass:
         return self._context.passes.follow(self._context.name("form"), part.graph)

@@ -130,21 +130,21 @@ class Draft:
             return self._refuse(piece, (Reason.TOO_SMALL, f"{len(piece.computing)} computing ops"))
         if not part.samples:
             return self._refuse(piece, (Reason.NO_SAMPLE, ""))
-        if context.seconds_left <= 0:
+        if self._is_late():
             return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
         name, tolerance = context.name(self.backend.name), context.tolerance(piece.graph)
         finish: Callable[[], Built]
         if context.dry_run:
             finish = partial(Built, _StandIn(piece.graph))
         else:
-            context.steps.show(f"Preparing {name}")
+            context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
             finish = start_checked(self.backend, part, name, tolerance, context.config.dump_dir)
         return self._started.append(_Started(name, piece, part, tolerance, finish))
 
     def _settle(self, started: _Started, search: bool) -> None:
         """Finishes the build, or else refuses some or all of the piece's nodes."""
         (name, piece, part, tolerance, finish), context = started, self._context
-        context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
+        context.steps.show(f"Checking {name}")
         if (built := self._in_time(finish)) is None:
             return self._refuse(piece, (Reason.OUT_OF_TIME, ""))
         failure, culprits = built.failure, None
@@ -166,12 +166,13 @@ class Draft:
             return self._refuse(piece, failure)
         return self._refused.update({n: why for n, why in culprits.items() if n is not None})
 
-    def _in_time(self, finish: Callable[[], Built]) -> Built | None:
+    def _is_late(self) -> bool:
         needed = self.backend.least_seconds if self._context.measures else 0
-        if self._context.seconds_left <= needed:
+        return self._context.seconds_left <= needed
+
+    def _in_time(self, finish: Callable[[], Built]) -> Built | None:
+        if self._is_late():
             self.backend.stop()
-            if not self.backend.builds_in_background:
-                return None
         with suppress(CancelledError):
             return finish()
         return None

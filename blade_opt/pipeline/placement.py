@@ -76,40 +76,42 @@ def _timed_inputs(part: Part, hot: list[Shapes]) -> dict[Shapes, Inputs]:
 def _candidates(
     part: Part, timed: dict[Shapes, Inputs], plain: Layout, forms: Forms, context: Context
 ) -> list[Layout]:
-    """The first backend shows whether others are worth it, unless they build in the background."""
+    """The first backend shows whether others are worth it, unless one could build beside it."""
     if not context.backends:
         return []
     first, *later = context.backends
+    wanted = [(form, first, label) for label, form in forms.for_backend(first).items()]
+    layouts = []
+    has_budget = context.config.time_budget is not None  # which the first should have to itself
+    if has_budget or not any(backend.builds_in_background for backend in later):
+        layouts, wanted = _side_by_side(wanted, part, forms, context), []
+    for backend in later:
+        if _is_worth_trying(backend, part, timed, [plain, *layouts], context):
+            for label, form in forms.for_backend(backend).items():
+                if any(backend.could_gain(form.graph, at) for at in timed.values()):
+                    wanted.append((form, backend, label))
+                else:
+                    context.session.plan.note(f"{label} was not tried where it has little to fuse.")
+    return layouts + _side_by_side(wanted, part, forms, context)
 
-    def start(backend: Backend, known: list[Layout]) -> list[Draft]:
-        if not _is_worth_trying(backend, part, timed, [plain, *known], context):
-            return []
-        drafts = []
-        for label, form in forms.for_backend(backend).items():
-            if any(backend.could_gain(form.graph, at) for at in timed.values()):
-                # A search can take minutes, and what it saves must still beat the first backend.
-                drafts.append(Draft(form, backend, label, context, search=False))
-            else:
-                context.session.plan.note(f"{label} was not tried where it has little to fuse.")
-        return drafts
 
-    finish = partial(_finished, part=part, forms=forms, context=context)
+def _side_by_side(
+    wanted: list[tuple[Part, Backend, str]], part: Part, forms: Forms, context: Context
+) -> list[Layout]:
+    """Builds in the background start first and finish last."""
     with ExitStack() as started:
-        for backend in context.backends:
+        drafts = []
+        for form, backend, label in sorted(
+            wanted, key=lambda each: not each[1].builds_in_background
+        ):
             started.callback(backend.stop)
-        in_order = context.config.time_budget is not None  # which must not go to a later backend
-        early = {
-            each: start(each, []) for each in later if each.builds_in_background and not in_order
-        }
-        own = forms.for_backend(first).items()
-        drafts = [Draft(form, first, label, context, search=True) for label, form in own]
-        layouts = list(map(finish, drafts))
-        drafts = [
-            d for each in later for d in (early[each] if each in early else start(each, layouts))
-        ]
-        in_turn = sorted(drafts, key=lambda draft: draft.backend.builds_in_background)
-        finished = {draft: finish(draft) for draft in in_turn}
-    return layouts + [finished[draft] for draft in drafts]
+            # A search can take minutes, and what it saves must still beat the first backend.
+            drafts.append(
+                Draft(form, backend, label, context, search=backend is context.backends[0])
+            )
+        drafts.sort(key=lambda draft: draft.backend.builds_in_background)
+        layouts = {draft.label: _finished(draft, part, forms, context) for draft in drafts}
+    return [layouts[label] for *_, label in wanted]
 
 
 def _finished(draft: Draft, part: Part, forms: Forms, context: Context) -> Layout:

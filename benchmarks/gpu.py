@@ -21,7 +21,7 @@ from threading import BrokenBarrierError
 import torch
 
 import blade_opt
-from benchmarks import models
+from benchmarks import models, unet
 from blade_opt.benchmarking.contest import Contest, largest_error, ours, table
 from blade_opt.benchmarking.peers import peers_on
 from blade_opt.pipeline.progress import quietly
@@ -54,6 +54,12 @@ def image_case(model, batch, side=224, **extras):
 
 def text_case(model, batch, length=128, **extras):
     return Case(model, lambda: [models.tokens(batch, length, "cuda")], extras)
+
+
+def unet_case(batch):
+    return Case(
+        lambda: unet.UNet().eval(), lambda: [blade_opt.Sample(*unet.noisy_images(batch, "cuda"))]
+    )
 
 
 def scripted(module, calls):
@@ -103,12 +109,22 @@ CASES = {
     "llama-16": text_case(models.llama, 16, 512),
     "wav2vec2-1": Case(models.wav2vec2, lambda: [models.sound(1, 3, "cuda")]),
     "wav2vec2-16": Case(models.wav2vec2, lambda: [models.sound(16, 10, "cuda")]),
+    "deeplab-1": image_case(models.deeplab, 1, side=512),
+    "deeplab-8": image_case(models.deeplab, 8, side=512),
+    "qwen-1": text_case(models.qwen, 1, 32),
+    "qwen-16": text_case(models.qwen, 16, 256),
+    "unet-1": unet_case(1),
+    "unet-16": unet_case(16),
     "clip-1": image_case(models.clip, 1),
     "clip-128": image_case(models.clip, 128),
     "deberta-1": text_case(models.deberta, 1, 64),
     "deberta-16": text_case(models.deberta, 16, 256),
-    "deeplab-1": image_case(models.deeplab, 1, side=512),
-    "deeplab-8": image_case(models.deeplab, 8, side=512),
+    "modernbert-1": text_case(models.modernbert, 1, 64),
+    "modernbert-16": text_case(models.modernbert, 16, 512),
+    "regnet-1": image_case(models.regnet, 1),
+    "regnet-64": image_case(models.regnet, 64),
+    "segformer-1": image_case(models.segformer, 1, side=512),
+    "segformer-16": image_case(models.segformer, 16, side=512),
 }
 
 

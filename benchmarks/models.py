@@ -12,7 +12,7 @@ def with_real_statistics(module: nn.Module, images: torch.Tensor) -> nn.Module:
     """Fits the batch norms to some images. Without that, random weights make values explode."""
     norms = [each for each in module.modules() if isinstance(each, nn.BatchNorm2d)]
     for path, layer in module.named_modules():  # as after training; else rounding errors explode
-        if path.endswith("bn3"):
+        if path.endswith(("bn3", "f.c.1")):
             layer.weight.data.fill_(0.2)
         if getattr(layer, "use_res_connect", False):
             layer.block[-1][1].weight.data.fill_(0.2)
@@ -52,6 +52,28 @@ def llama() -> nn.Module:
     sizes = {"hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
     config = transformers.LlamaConfig(num_hidden_layers=12, use_cache=False, **sizes)
     return transformers.LlamaModel(config).eval()
+
+
+def qwen() -> nn.Module:
+    """Eight layers of Qwen3-0.6B."""
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32000}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    config = transformers.Qwen3Config(num_hidden_layers=8, use_cache=False, **sizes, **heads)
+    return transformers.Qwen3Model(config).eval()
+
+
+def modernbert() -> nn.Module:
+    return transformers.ModernBertModel(transformers.ModernBertConfig()).eval()
+
+
+def regnet() -> nn.Module:
+    return with_real_statistics(vision("regnet_y_3_2gf"), torch.randn(4, 3, 224, 224))
+
+
+def segformer() -> nn.Module:
+    """As SegFormer-B1 for ADE20K."""
+    config = transformers.SegformerConfig(hidden_sizes=[64, 128, 320, 512], num_labels=150)
+    return transformers.SegformerForSemanticSegmentation(config).eval()
 
 
 def wav2vec2() -> nn.Module:

@@ -166,7 +166,7 @@ def test_attention_with_a_position_bias_and_a_mask(fused, randn):
 @pytest.mark.parametrize(("size", "folds"), [(1.0, True), (40.0, True), (1e-6, False)])
 def test_a_scale_for_each_column_is_folded_unless_that_loses_digits(fused, randn, size, folds):
     module = Net(lambda m, x: m.gain * m.a(x))
-    module.gain = nn.Parameter(torch.linspace(-size, size, 8))
+    module.gain = nn.Parameter(torch.tensor([1.0, -0.5, size, -size] * 2))
     fast, ops = fused(module.half(), randn(4, 8).half() * 1000)
     assert own_ops(ops) == ["linear"] + ["mul"] * (not folds)
     check(fast, module, randn(4, 8).half() * 1000)
@@ -207,6 +207,9 @@ def test_two_attentions_that_share_a_mask_and_end_in_the_other_order(fused, rand
     [
         lambda m, x: F.silu(F.linear(x, m.a.weight, m.a.bias[:1])) * m.b(x),
         lambda m, x: m.a.bias * (x.int() * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()),
+        lambda m, x: (
+            F.conv2d(x[x[:, 0] < 99][None], m.a.weight[:, None, None]) * m.a.bias[:, None, None]
+        ),
         lambda m, x: F.conv1d(x[None] * 1j, m.a.weight[..., None] * 1j, m.a.bias * 1j).abs(),
     ],
 )
@@ -252,6 +255,26 @@ def test_heads_that_share_their_keys(fused, dtype, randn, dims):
     fast, ops = fused(module, [randn(n, 10, 17 * n, 16, dtype=dtype) for n in (2, 4)])
     assert "attention" in own_ops(ops) and ("expand" in own_ops(ops)) == (1 in dims)
     check(fast, module, randn(3, 10, 41, 16, dtype=dtype))
+
+
+def test_one_head_of_queries_for_repeated_keys(fused, dtype, randn):
+    def body(m, x):
+        keys = x[:, :, None].expand(-1, -1, 4, -1, -1).reshape(2, 4, 5, 16)
+        return F.scaled_dot_product_attention(x, keys, keys).reshape(2, 320)
+
+    module = Net(body).to(dtype)
+    fast, _ = fused(module, randn(2, 1, 5, 16, dtype=dtype))
+    check(fast, module, randn(2, 1, 5, 16, dtype=dtype))
+
+
+def test_a_fully_masked_row_with_shared_heads(fused, dtype, randn):
+    def body(m, x, mask):
+        return F.scaled_dot_product_attention(*x.split([4, 2, 2], 1), mask, enable_gqa=True)
+
+    module, x = Net(body).to(dtype), randn(2, 8, 32, 64, dtype=dtype)
+    fast, ops = fused(module, (x, randn(2, 1, 32, 32) > -1))
+    assert "attention" in own_ops(ops)
+    check(fast, module, x, (randn(2, 1, 32, 1) > 0).repeat(1, 1, 1, 32))
 
 
 def test_convolutions_of_a_sequence(fused, dtype, randn):

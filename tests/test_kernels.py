@@ -162,6 +162,13 @@ def test_every_implementation_agrees(case):
     assert ran >= fewest
 
 
+def test_an_outlier_costs_a_group_norm_no_digits():
+    source = half(1, 8, 256, 256).float()
+    source[:, :, 0, 0] = 1e4
+    given = source, *(half(*shape).float() for shape in ((1, 8), (8,), (8,))), 2, 1e-5, ""
+    assert_close(*(each(*given) for each in TUNABLES[group_norm.group_norm].implementations), 1e-5)
+
+
 def test_inductor_is_tried_only_with_much_to_fuse():
     def could_gain(body):
         module, x = Net(body, 2048).cuda().half(), half(2048, 2048)

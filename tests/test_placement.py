@@ -135,6 +135,21 @@ def test_inductor_over_a_range(device, randn):
             fast(randn(2, 8), index + 9)
 
 
+def test_a_budget_counts_the_end_of_each_build(monkeypatch):
+    ended, start = [], OnnxRuntime.start
+
+    def slow_to_end(self, job):
+        finish = start(self, job)
+        return lambda: ended.append(job) or finish()
+
+    monkeypatch.setattr(OnnxRuntime, "start", slow_to_end)
+    monkeypatch.setattr(Context, "seconds_left", property(lambda self: 15 - 10 * len(ended)))
+    module, x = Net(lambda m, x: reduce(lambda y, _: m.a(y).sin(), range(6), x)), torch.randn(2, 8)
+    fast = optimize(module, x, torch_executed_ops=["sin"], time_budget=15, cache_limit=0)
+    check(fast, module, x)
+    assert len(ended) == len(report(fast)["clusters"]) == 2
+
+
 def test_no_time_leaves_a_working_module():
     module = nn.Linear(8, 8).eval()
     fast = optimize(module, torch.randn(2, 8), time_budget=0)

@@ -1,13 +1,10 @@
 """Attention whose result has heads side by side, as the projection after it wants them."""
 
-import math
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.nn import functional as F
 
 from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
@@ -15,16 +12,6 @@ from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
 BIAS_ALIGNMENT = 16  # a bias is padded with -inf to a multiple of this, for wide loads
 WIDTHS = (16, 32, 64, 128)
 _TILES = [(128, 64, 4, 3), (128, 32, 4, 3), (64, 64, 4, 3), (64, 32, 4, 3), (16, 128, 4, 2)]
-
-
-@cache
-def masked_score(device: torch.device, dtype: torch.dtype, width: int) -> float:
-    """What Torch's own kernel adds for a False in a mask, which decides a fully masked row."""
-    with unset_fake_temporarily():
-        ones = torch.ones(1, 2, 16, width, dtype=dtype, device=device)
-        nothing = ones.new_zeros(1, 1, 16, 16, dtype=torch.bool)
-        finite = F.scaled_dot_product_attention(ones, ones, ones, nothing).any().item()
-    return torch.finfo(torch.float16).min if finite else -math.inf
 
 
 def _empty(query: Tensor, *rest: Any) -> Tensor:

@@ -10,7 +10,7 @@ from blade_opt.kernels.convolutions import channels_last
 from blade_opt.kernels.products import activated
 from blade_opt.kernels.registry import Tunable, suits_triton, triton_module
 
-_WIDEST_GROUP = 256  # its sums must fit in one block's registers
+_WIDEST_GROUP = 128  # its moments must fit in one block's registers
 
 
 def _empty(source: Tensor, *rest: Any) -> Tensor:

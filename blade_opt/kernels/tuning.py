@@ -58,14 +58,12 @@ def compile_kernels(
 
 
 def _choose(problem: Problem, tunable: Tunable, calls: Calls, graphs: GraphStore) -> Times:
-    times = {
-        index: microseconds(
-            [partial(implementation, *args) for args in islice(cycle(calls), _LAUNCHES)], graphs
-        )
-        / _LAUNCHES
-        for index, implementation in enumerate(tunable.implementations)
-        if _agrees(tunable, implementation, calls[0])
-    }
+    times = {}
+    for index, implementation in enumerate(tunable.implementations):
+        if _agrees(tunable, implementation, calls[0]):
+            launches = [partial(implementation, *args) for args in islice(cycle(calls), _LAUNCHES)]
+            with suppress(CaptureFailedError):
+                times[index] = microseconds(launches, graphs) / _LAUNCHES
     CHOICES.setdefault(problem[0], {})[problem[1]] = min(times, key=times.__getitem__, default=0)
     _log.debug("%s at %d: %s", *problem, {index: round(t, 1) for index, t in times.items()})
     return times

@@ -28,7 +28,7 @@ class Forms:
         self._lowered = {"model": part}
         self._fused: dict[fx.Graph, Part] = {}
         self._outdated: list[Part] = []
-        self._folds = True
+        self._folded: Part | None = None  # the form with folded norms, once it has failed
         self._shares = list(_SHARES)
         self._listed = 0  # the ops kept precise before the last lowering
         for node in calls_in(part.graph):
@@ -65,15 +65,14 @@ class Forms:
 
     def _may_unfold(self, form: Part) -> bool:
         plain = self._lowered["model"].graph
-        return self._folds and form is self._fused.get(plain) and has_norm_to_fold(plain)
+        return not self._folded and form is self._fused.get(plain) and has_norm_to_fold(plain)
 
     def _unfolded(self, backend: Backend, failed: Part) -> Part | None:
         """Folding a batch norm rounds the weights again, which some models amplify."""
-        if not self._may_unfold(failed):
-            return None
-        self._folds = False
-        del self._fused[self._lowered["model"].graph]
-        return self._fusing(backend, self._lowered["model"])
+        plain = self._lowered["model"]
+        if self._may_unfold(failed):
+            self._folded = self._fused.pop(plain.graph)
+        return self._fusing(backend, plain) if failed is self._folded else None
 
     def _less_lowered(self, backend: Backend, failed: Part) -> Part | None:
         plan, wanted = self._context.session.plan, self._context.config.precision
@@ -104,7 +103,7 @@ class Forms:
         if not backend.wants_fusion:
             return part
         if part.graph not in self._fused:
-            graph = fuse(part.graph, self._follow(part), self._folds)
+            graph = fuse(part.graph, self._follow(part), folds=self._folded is None)
             fused = self._fused[part.graph] = replace(part, graph=graph)
             if self._may_unfold(fused) and self._disagrees(fused, part):  # before it is tuned
                 self._unfolded(backend, fused)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -139,6 +139,9 @@ class Draft:
         else:
             context.steps.show(f"Building {name} ({len(piece.computing)} ops)")
             finish = start_checked(self.backend, part, name, tolerance, context.config.dump_dir)
+        if context.config.time_budget is not None and not self.backend.builds_in_background:
+            finish = cache(finish)
+            finish()  # so that the next build starts only with time really left
         return self._started.append(_Started(name, piece, part, tolerance, finish))
 
     def _settle(self, started: _Started, search: bool) -> None:

@@ -11,7 +11,7 @@ from torch.onnx._internal.exporter._core import torch_dtype_to_onnx_dtype as onn
 
 from blade_opt.backends.onnx.dialect import ConversionError
 from blade_opt.ir.nodes import arguments, aten, families, is_constant, packet, value
-from blade_opt.kernels.attention import masked_score
+from blade_opt.passes.masked_score import masked_score
 
 __all__ = ["OWN_CONVERSIONS", "converts", "onnx_dtype"]
 
@@ -167,7 +167,7 @@ def _attention(to: Any, node: fx.Node, *args: Any, **kwargs: Any) -> Any:
         raise ConversionError("attention whose width varies needs a scale")
     scale = 1 / math.sqrt(width) if given["scale"] is None else given["scale"]
     bias, live = (
-        _bias(to, given["attn_mask"], fakes[0]) if given["attn_mask"] is not None else (None,) * 2
+        _bias(to, given["attn_mask"], node) if given["attn_mask"] is not None else (None,) * 2
     )
     # TensorRT for RTX 1.4 ends the process if its fused kernel gets one tensor for both.
     distinct = _copied_from(node.args[0]) is not _copied_from(node.args[1])
@@ -205,15 +205,10 @@ def _repeat_heads(to: Any, given: Any, fakes: list[torch.Tensor]) -> Any:
     return to.op.Gather(given, [head * shared // heads for head in range(heads)], axis=-3)
 
 
-def _bias(to: Any, mask: Any, query: torch.Tensor) -> tuple[Any, Any]:
+def _bias(to: Any, mask: Any, node: fx.Node) -> tuple[Any, Any]:
     """The mask as a term to add, and a factor that zeroes fully masked rows, as Torch does."""
-    dtype, is_bool = query.dtype, mask.dtype == onnx_dtype(torch.bool)
-    width = query.shape[-1] if isinstance(query.shape[-1], int) else 8
-    if (
-        mask not in to.shared
-        and is_bool
-        and (low := masked_score(query.device, dtype, width)) > -math.inf
-    ):
+    dtype, is_bool = value(node).dtype, mask.dtype == onnx_dtype(torch.bool)
+    if mask not in to.shared and is_bool and (low := masked_score(node)) > -math.inf:
         to.shared[mask] = (to.op.Where(mask, to.scalar(0, dtype), to.scalar(low, dtype)), None)
     if mask not in to.shared:
         zero, never = to.scalar(0, dtype), to.scalar(-math.inf, dtype)

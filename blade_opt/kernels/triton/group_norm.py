@@ -1,4 +1,4 @@
-"""A group norm of channels-last images: sums by channel, then each group's factors, then a pass."""
+"""A group norm of channels-last images: each channel's moments, its factors, then a pass."""
 
 import torch
 import triton
@@ -22,45 +22,57 @@ def _block(area, octets):
     return image, channels, channel[None, :], image * area * channels + channel[None, :]
 
 
+@triton.jit
+def _pooled(counts, means, spreads):
+    """The moments of all the rows together. A spread is the sum of squares around the mean."""
+    count = tl.sum(counts, 0, keep_dims=True)
+    mean = tl.sum(counts * means, 0, keep_dims=True) / count
+    between = tl.where(counts > 0, means - mean, 0.0)
+    return count, mean, tl.sum(spreads + counts * between * between, 0, keep_dims=True)
+
+
 @triton.jit(do_not_specialize=["area", "octets"])
-def _sum_channels(source, sums, area, octets, OVERLAP: tl.constexpr):
-    """Sums of distances from the first pixel, and of their squares, which no mean can drown."""
+def _moments(source, moments, area, octets, OVERLAP: tl.constexpr):
+    """By Welford's method, in which neither a large mean nor an outlier costs digits."""
     image, channels, channel, start = _block(area, octets)
     part, parts = tl.program_id(1), tl.num_programs(1)
-    total = tl.zeros((_PIXELS, _CHANNELS), tl.float32)
-    squares = tl.zeros((_PIXELS, _CHANNELS), tl.float32)
+    counts = tl.zeros((_PIXELS, 1), tl.float32)
+    means = tl.zeros((_PIXELS, _CHANNELS), tl.float32)
+    spreads = tl.zeros((_PIXELS, _CHANNELS), tl.float32)
     wait_for_inputs(OVERLAP)
-    pivot = tl.load(source + start, channel < channels).to(tl.float32)
     for first in range(part * _PIXELS, area, parts * _PIXELS):
         pixel = (first + tl.arange(0, _PIXELS))[:, None]
         present = (pixel < area) & (channel < channels)
-        values = tl.load(source + start + pixel * channels, present).to(tl.float32)
-        distances = tl.where(present, values - pivot, 0.0)
-        total, squares = total + distances, squares + distances * distances
-    sums += (image * parts + part) * 2 * channels + channel
-    tl.store(sums, tl.sum(total, 0, keep_dims=True), channel < channels)
-    tl.store(sums + channels, tl.sum(squares, 0, keep_dims=True), channel < channels)
+        values = tl.load(source + start + pixel * channels, present, 0.0).to(tl.float32)
+        counts += (pixel < area).to(tl.float32)
+        distances = tl.where(present, values - means, 0.0)
+        means += distances * (1 / tl.maximum(counts, 1.0))
+        spreads += distances * (values - means)
+    count, mean, spread = _pooled(counts, means, spreads)
+    moments += (image * parts + part) * 3 * channels + channel
+    tl.store(moments, count, channel < channels)
+    tl.store(moments + channels, mean, channel < channels)
+    tl.store(moments + 2 * channels, spread, channel < channels)
 
 
-@triton.jit(do_not_specialize=["area", "channels", "width", "parts", "offset_step"])
+@triton.jit(do_not_specialize=["channels", "width", "parts", "offset_step"])
 def _factors(
-    source, sums, offset, gain, shift, factors, area, channels, width, parts, offset_step, eps,
+    moments, offset, gain, shift, factors, channels, width, parts, offset_step, eps,
     WIDTH: tl.constexpr, OVERLAP: tl.constexpr,
 ):  # fmt: skip
     image, group = tl.program_id(0) // (channels // width), tl.program_id(0) % (channels // width)
     channel, own = group * width + tl.arange(0, WIDTH), tl.arange(0, WIDTH) < width
     part = tl.arange(0, _MOST_PARTS)[:, None]
-    sums += (image * parts + part) * 2 * channels + channel[None, :]
+    moments += (image * parts + part) * 3 * channels + channel[None, :]
     present = (part < parts) & own[None, :]
     wait_for_inputs(OVERLAP)
-    total = tl.sum(tl.load(sums, present, 0.0), 0)
-    squares = tl.sum(tl.load(sums + channels, present, 0.0), 0)
     added = tl.load(offset + image * offset_step + channel, own, 0.0).to(tl.float32)
-    means = tl.load(source + image * area * channels + channel, own, 0.0) + added + total / area
-    mean = tl.sum(means) / width
-    between = tl.where(own, means - mean, 0.0)
-    variance = tl.sum((squares - total * total / area) / area + between * between) / width
-    scale = tl.load(gain + channel, own) * tl.rsqrt(tl.where(variance < 0, 0.0, variance) + eps)
+    count, mean, spread = _pooled(
+        tl.ravel(tl.load(moments, present, 0.0)),
+        tl.ravel(tl.load(moments + channels, present, 0.0) + added[None, :]),
+        tl.ravel(tl.load(moments + 2 * channels, present, 0.0)),
+    )
+    scale = tl.load(gain + channel, own) * tl.rsqrt(spread / count + eps)
     factors += image * 2 * channels + channel
     tl.store(factors, scale, own)
     tl.store(factors + channels, tl.load(shift + channel, own) + (added - mean) * scale, own)
@@ -107,11 +119,11 @@ def group_norm(
         tiles, triton.cdiv(_PROGRAMS_PER_MULTIPROCESSOR * multiprocessors(out.device), blocks)
     )
     parts = min(passes, _MOST_PARTS.value)
-    sums = source.new_empty((images, parts, 2, channels), dtype=torch.float32)
-    factors = sums.new_empty((images, 2, channels))
-    launch(_sum_channels, (blocks, parts), source, sums, area, channels // 8, num_warps=8)
+    moments = source.new_empty((images, parts, 3, channels), dtype=torch.float32)
+    factors = moments.new_empty((images, 2, channels))
+    launch(_moments, (blocks, parts), source, moments, area, channels // 8, num_warps=8)
     launch(
-        _factors, (images * groups,), source, sums, offset, gain, shift, factors, area, channels,
+        _factors, (images * groups,), moments, offset, gain, shift, factors, channels,
         width, parts, channels * (len(offset) > 1), eps, max(16, triton.next_power_of_2(width)),
     )  # fmt: skip
     rest = (area, channels // 8, activation_number(activation))

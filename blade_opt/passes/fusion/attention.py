@@ -18,8 +18,9 @@ from blade_opt.ir.nodes import (
     value,
 )
 from blade_opt.ir.sizes import sizes_of
-from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention, masked_score
+from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention
 from blade_opt.passes.fusion.matching import calls_of, is_call, stands_for
+from blade_opt.passes.masked_score import masked_score
 
 
 def fuse_attention(graph: fx.Graph) -> None:
@@ -27,13 +28,14 @@ def fuse_attention(graph: fx.Graph) -> None:
     for node in calls_of(graph, aten.scaled_dot_product_attention.default):
         given = arguments(node)
         parts = [uncopied(given[key]) for key in ("query", "key", "value")]
-        if all(shared := list(map(_unrepeated, parts[1:]))):
-            parts[1:] = shared
         mask = given["attn_mask"]
         if is_constant(mask) and _masks_nothing(mask.meta["tensor"]):
             mask = None
         if is_random(node) or not is_plain(value(parts), value(mask), given["scale"]):
             continue
+        shared = [parts[0], *map(_unrepeated, parts[1:])]
+        if all(shared) and is_plain(value(shared), None, None):
+            parts = shared
         with graph.inserting_before(node):
             if mask is not None and mask not in biases:
                 biases[mask] = emit_bias(graph, node, mask)
@@ -82,8 +84,7 @@ def is_plain(parts: list[torch.Tensor], mask: torch.Tensor | None, scale: object
 def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     mask, dtype, keys = _unexpanded(mask), value(node).dtype, value(mask).shape[3]
     if value(mask).dtype == torch.bool:
-        never = masked_score(value(node).device, dtype, int(value(node).shape[3]))
-        terms = torch.tensor([0, never], dtype=dtype, device=value(node).device)
+        terms = torch.tensor([0, masked_score(node)], dtype=dtype, device=value(node).device)
         held = [emit_constant(graph, node, term.clone()) for term in terms]
         bias = emit(graph, node, aten.where.self, mask, *held)
     else:
@@ -91,6 +92,8 @@ def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     missing = -keys % BIAS_ALIGNMENT if isinstance(keys, int) else _missing(graph, node, mask)
     if missing:
         bias = emit(graph, node, aten.constant_pad_nd.default, bias, [0, missing], -math.inf)
+    if type(step := value(bias).stride(-1)) is int and step == 1:
+        return bias
     return emit(graph, node, aten.contiguous.default, bias)  # or each layer would copy it
 
 

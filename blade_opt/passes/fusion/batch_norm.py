@@ -19,7 +19,8 @@ from blade_opt.passes.fusion.matching import (
 
 def has_norm_to_fold(graph: fx.Graph) -> bool:
     layers = calls_of(graph, aten.conv1d, aten.conv2d, aten.convolution)
-    return any(_affine(only_user(node), node) for node in layers)
+    batched = (node for node in layers if value(node).dim() == value(node.args[1]).dim())
+    return any(_affine(only_user(node), node) for node in batched)
 
 
 def fold_batch_norms(graph: fx.Graph) -> None:
@@ -42,7 +43,7 @@ def fuse_batch_norms(graph: fx.Graph) -> None:
     """One that was not folded becomes a step of the kernel, which then rounds as Torch does."""
     for node in calls_of(graph, conv):
         chain, *rows = _affine_chain(node)
-        if len(chain) > 1:
+        if len(chain) > 1 and all(row.isfinite().all() for row in rows):
             with graph.inserting_before(chain[-1]):
                 given = {**arguments(node), "norm": emit_constant(graph, node, torch.stack(rows))}
                 absorb(emit(graph, node, conv, *given.values()), *chain)

@@ -20,6 +20,7 @@ from blade_opt.passes.fusion.matching import (
     stands_for,
 )
 
+_ABOVE_SUBNORMAL = 8
 _MAX_MERGED = 4  # a decoder projects the encoder's output in every layer; keep those apart
 
 
@@ -69,13 +70,14 @@ def _bias_or_zeros(weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Ten
 
 def fold_scales(graph: fx.Graph) -> None:
     """A number, or one for each column, that multiplies a layer's result goes into its weights."""
-    for node, held in _with_fixed_weights(graph).items():
+    for node, (weight, bias) in _with_fixed_weights(graph).items():
         user: Any = only_user(node)
         if (factor := _factor(user, node)) is None:
             continue
-        exact = [(each.double().t() * factor).t() for each in held if each is not None]
-        scaled = [each.to(value(node).dtype).contiguous() for each in exact]
-        if all(map(_keeps_its_digits, scaled, exact)):
+        scaled = [
+            (each.t() * factor).t().contiguous() for each in (weight, bias) if each is not None
+        ]
+        if _keeps_its_digits(scaled[0]) and all(each.isfinite().all() for each in scaled):
             with graph.inserting_before(node):
                 weights = [emit_constant(graph, node, each) for each in scaled]
                 absorb(emit(graph, node, aten.linear.default, node.args[0], *weights), node, user)
@@ -91,9 +93,10 @@ def _factor(user: Any, layer: fx.Node) -> float | torch.Tensor | None:
     return other if made.is_floating_point() and isinstance(other, float | torch.Tensor) else None
 
 
-def _keeps_its_digits(rounded: torch.Tensor, exact: torch.Tensor) -> bool:
-    """Unlike values that overflow, or are so small that they lose more than rounding does."""
-    return bool((rounded - exact).norm() <= exact.norm() * torch.finfo(rounded.dtype).eps / 2)
+def _keeps_its_digits(weight: torch.Tensor) -> bool:
+    """Each row lies well above the subnormal numbers, which are rounded more coarsely."""
+    least = _ABOVE_SUBNORMAL * torch.finfo(weight.dtype).smallest_normal
+    return bool((weight.abs() >= least).any(1).all())
 
 
 def merge_gates(graph: fx.Graph) -> None:

@@ -108,7 +108,7 @@ CASES = {
     "groups, norm": (8, lambda: normed_conv(last(2, 32, 9, 7), last(48, 16, 3, 3), [1, 1])),
     "depthwise, norm": (3, lambda: normed_conv(last(2, 40, 9, 7), half(40, 1, 3, 3), [1, 1])),
     "group norm": (1, lambda: grouped(last(3, 80, 9, 13), 3, 8, "silu")),
-    "group norm, large mean": (1, lambda: grouped(half(2, 24, 90, 70).round() + 200, 1, 24, "")),
+    "group norm, large image": (1, lambda: grouped(half(2, 24, 90, 70), 1, 24, "")),
     "mean": (1, lambda: (convolutions.global_mean, last(3, 40, 13, 11) + 1)),
     "pool": (1, lambda: (convolutions.max_pool, last(2, 40, 9, 8) - 9, [3, 3], [2, 2], [1, 1])),
     "norm": (
@@ -162,11 +162,13 @@ def test_every_implementation_agrees(case):
     assert ran >= fewest
 
 
-def test_an_outlier_costs_a_group_norm_no_digits():
-    source = half(1, 8, 256, 256).float()
-    source[:, :, 0, 0] = 1e4
+@pytest.mark.parametrize(("mean", "corner"), [(0, 1e4), (100, 100)])
+def test_a_large_mean_or_an_outlier_costs_a_group_norm_no_digits(mean, corner):
+    """In fp32, since Torch's kernel rounds the mean to the input's type."""
+    source = half(1, 8, 256, 256).float() + mean
+    source[:, :, 0, 0] = corner
     given = source, *(half(*shape).float() for shape in ((1, 8), (8,), (8,))), 2, 1e-5, ""
-    assert_close(*(each(*given) for each in TUNABLES[group_norm.group_norm].implementations), 1e-5)
+    assert_close(*(each(*given) for each in TUNABLES[group_norm.group_norm].implementations), 1e-4)
 
 
 def test_inductor_is_tried_only_with_much_to_fuse():

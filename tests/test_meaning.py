@@ -42,6 +42,29 @@ def test_hooks_run_and_the_rest_is_in_engines():
     assert len(collector.seen) == 2 and engine_calls(fast) == 2
 
 
+def test_a_hook_that_the_first_call_adds_is_added_once():
+    def body(m, x):
+        if not m.hooked:
+            m.hooked = bool(m.a.register_forward_hook(lambda module, args, output: output + 1))
+        return m.b(m.a(x))
+
+    module = Net(body)
+    module.hooked = False
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(5, 8)])
+    for _ in range(2):
+        check(fast, module, torch.randn(3, 8))
+
+
+def test_hidden_states_of_a_transformer_that_has_never_run():
+    from transformers import BertConfig, BertModel
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2}
+    module = BertModel(BertConfig(num_hidden_layers=2, output_hidden_states=True, **sizes)).eval()
+    fast = optimize(module, [torch.randint(99, (n, 5)) for n in (2, 4)])
+    assert len(check(fast, module, torch.randint(99, (3, 5))).hidden_states) == 3
+    assert len(report(fast)["clusters"]) == 1 and not left_in_torch(fast)
+
+
 def test_weight_norm_and_a_lock_are_no_obstacle():
     with warnings.catch_warnings(action="ignore"):
         module = nn.Sequential(nn.utils.weight_norm(nn.Linear(8, 8))).eval()

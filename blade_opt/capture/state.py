@@ -12,12 +12,16 @@ import numpy as np
 import torch
 from torch import nn
 
+from blade_opt.capture.snapshot import HOOK_TABLES, own_hooks
 from blade_opt.runtime.lazy_state import UNSET, Attribute
 from blade_opt.shape_infer.watching import Watch, storage_key
 
 _MAX_DEPTH = 4
 _BOOKKEEPING = set(vars(nn.Module())) - {"_parameters", "_buffers", "training"}
 _BOOKKEEPING |= {"_flat_weights", "_flat_weight_refs"}  # of nn.LSTM, which tracing refreshes
+# transformers adds its hooks on first need, and sets this. They change no result, so both stay.
+_HOOKED = "_output_capturing_hooks_installed"
+_BOOKKEEPING |= {_HOOKED}
 _OWN_PACKAGES = ("torch.", "builtins", "logging", "typing", "abc", "blade_opt.")
 _SCALARS = (bool, int, float, str, bytes, type(None))
 
@@ -52,6 +56,7 @@ class PythonState:
         self._saved: dict[int, tuple[Any, list[Any], set[nn.Module]]] = {}
         self._attributes: dict[nn.Module, dict[str, Any]] = {}
         self._sequences: list[tuple[Any, Any, nn.Module]] = []
+        self._hooks: dict[nn.Module, list[Any]] = {}
         self._outer: dict[nn.Module, list[Any]] = {}
         self.tensors: list[torch.Tensor] = []
         for module in modules:
@@ -59,6 +64,7 @@ class PythonState:
             if isinstance(module, torch.jit.ScriptModule):
                 self.tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 continue
+            self._hooks[module] = list(own_hooks(module))
             self._outer[module] = _outer_values(module)
             attributes = [item for key, item in vars(module).items() if key not in _BOOKKEEPING]
             for attribute in attributes + self._outer[module]:
@@ -102,16 +108,26 @@ class PythonState:
     def _moved_inside(self) -> set[nn.Module]:
         owners = {owner for item, was, owner in self._sequences if _position(item) != was}
         owners.update(m for m, was in self._outer.items() if not _same(_outer_values(m), was))
+        owners.update(module for module, _ in self._new_hooks())
         for container, contents, reached_by in self._saved.values():
             if not _same(_contents(container), contents):
                 owners |= reached_by
         return owners
 
+    def _new_hooks(self) -> list[tuple[nn.Module, Any]]:
+        return [
+            (m, hook) for m, was in self._hooks.items() for hook in own_hooks(m) if hook not in was
+        ]
+
     def restore(self) -> None:
         for module, attributes in self._attributes.items():
-            for name in vars(module).keys() - attributes.keys():
+            for name in vars(module).keys() - attributes.keys() - {_HOOKED}:
                 del vars(module)[name]
             vars(module).update(attributes)
+        for module, hook in self._new_hooks():  # or each run would add one more
+            for table in (vars(module)[name] for name in HOOK_TABLES):
+                for key in [key for key, each in table.items() if each is hook]:
+                    del table[key]
         for container, contents, _ in self._saved.values():
             if not _same(_contents(container), contents):
                 container.clear()

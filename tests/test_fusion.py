@@ -342,6 +342,7 @@ def test_a_compiler_gets_the_endings_that_it_can_join_to_what_follows(randn, dty
         "sin",
         "contiguous",
         "linear",
+        "contiguous",
     ]
     assert_close(interpret(opened, [x])[0], module(x))
 
@@ -397,6 +398,19 @@ def test_a_norm_that_would_amplify_the_rounding_of_folded_weights_is_not_folded(
     fast, ops = fused(module, randn(2, 8, 5, 5).half() + 1000)
     assert own_ops(ops) == ["conv"] and engine_ops(fast) == ["aten::conv2d", "aten::batch_norm"]
     check(fast, module, randn(2, 8, 5, 5).half() + 1000)
+
+
+def test_an_activation_after_views_ends_the_convolution(fused, dtype, randn):
+    module = Net(lambda m, x: m.a(F.gelu(m.conv(x).flatten(2).transpose(1, 2), approximate="tanh")))
+    module.conv = nn.Conv2d(8, 8, 3, groups=8)
+    fast, ops = fused(module.to(dtype), [randn(n, 8, 7, 5, dtype=dtype) for n in (1, 4)])
+    assert own_ops(ops) == [
+        "conv",
+        "flatten",
+        "transpose",
+        "linear",
+    ] and "aten::gelu" in engine_ops(fast)
+    check(fast, module, randn(3, 8, 7, 5, dtype=dtype))
 
 
 def test_dilated_convolutions(fused, dtype, randn):

@@ -14,7 +14,7 @@ from blade_opt.passes.fusion.convolutions import (
     fuse_shortcuts,
     respell_as_2d,
 )
-from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization
+from blade_opt.passes.fusion.endings import fuse_endings, fuse_quantization, hoist_activations
 from blade_opt.passes.fusion.formulas import recognize_gelu, recognize_rms_norms
 from blade_opt.passes.fusion.group_norms import fuse_group_norms
 from blade_opt.passes.fusion.linears import (
@@ -38,7 +38,8 @@ PASSES = (
     *(respell_as_2d, fold_batch_norms, fuse_convolutions, fuse_batch_norms),
     *(respell_as_linears, unflatten_linears),
     *(recognize_gelu, recognize_rms_norms, fold_scales, merge_gates, merge_linears, fuse_linears),
-    *(fuse_attention, fuse_written_attention, fuse_norms, fuse_endings, fuse_quantization),
+    *(fuse_attention, fuse_written_attention, fuse_norms),
+    *(hoist_activations, fuse_endings, fuse_quantization),
     *(fuse_group_norms, fuse_pools, fuse_shortcuts, fuse_linears_into_norms, fold_biases),
 )
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, emit, replace
+from blade_opt.ir.nodes import arguments, aten, emit, replace
 from blade_opt.kernels.convolutions import conv
 from blade_opt.kernels.normalization import add_norm
 from blade_opt.kernels.products import linear, quantize
@@ -16,7 +16,32 @@ from blade_opt.passes.fusion.matching import (
     is_call,
     only_user,
     plain_sum,
+    stands_for,
 )
+
+_REARRANGING = (
+    aten.flatten,
+    aten.reshape,
+    aten.transpose,
+    aten.permute,
+    aten.squeeze,
+    aten.unsqueeze,
+)
+
+
+def hoist_activations(graph: fx.Graph) -> None:
+    """Above the views of a product's result, as where an image becomes a sequence."""
+    for node in calls_of(graph, conv, linear):
+        last: Any = node
+        while is_call(only_user(last), *_REARRANGING):
+            last = only_user(last)
+        ending: Any = only_user(last)
+        if last is not node and activation_of(ending):
+            view: Any = only_user(node)
+            with graph.inserting_before(view):
+                early = emit(graph, ending, ending.target, node, *ending.args[1:], **ending.kwargs)
+            view.replace_input_with(node, stands_for(early, ending))
+            replace(ending, last)
 
 
 def fuse_endings(graph: fx.Graph) -> None:

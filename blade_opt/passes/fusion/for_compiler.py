@@ -15,6 +15,7 @@ from blade_opt.ir.nodes import (
     packet,
     remove_dead,
     replace,
+    results,
     value,
 )
 from blade_opt.kernels.convolutions import conv, conv_sum, global_mean, max_pool
@@ -42,7 +43,12 @@ def for_compiler(source: fx.Graph) -> fx.Graph:
 
 
 def _show_copies(graph: fx.Graph) -> None:
-    """An op would copy an input that lies otherwise. The compiler can make it so at once."""
+    """What lies otherwise than it is wanted would be copied. The compiler can make it so at once."""
+    output = graph.output_node()
+    with graph.inserting_before(output):
+        output.args = (
+            [emit(graph, each, aten.contiguous.default, each) for each in results(graph)],
+        )
     for node in calls_of(graph, *_LAYOUTS):
         layout = _LAYOUTS[node.target]
         for place, (name, given) in enumerate(arguments(node).items()):

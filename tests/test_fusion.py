@@ -413,6 +413,25 @@ def test_an_activation_after_views_ends_the_convolution(fused, dtype, randn):
     check(fast, module, randn(3, 8, 7, 5, dtype=dtype))
 
 
+@pytest.mark.parametrize("corners", [False, True])
+def test_resized_images_are_joined_in_place(fused, dtype, randn, corners):
+    def resized(x, **size):
+        return F.interpolate(x, **size, mode="bilinear", align_corners=corners)
+
+    def body(m, x):
+        x = m.conv(x)
+        large = resized(x, scale_factor=(2, 3))
+        joined = torch.cat([resized(x, size=x.shape[2:]), x, resized(large, size=x.shape[2:])], 1)
+        return joined, resized(x, size=(1, 4)), resized(x, scale_factor=1.7)
+
+    module = Net(body)
+    module.conv = nn.Conv2d(8, 72, 1)
+    fast, ops = fused(module.to(dtype), [randn(n, 8, 7 * n, 5, dtype=dtype) for n in (2, 5)])
+    assert own_ops(ops).count("resize") == 3 and "cat" not in own_ops(ops)
+    x = randn(3, 8, 19, 5, dtype=dtype)
+    check(fast, module, x)
+
+
 def test_dilated_convolutions(fused, dtype, randn):
     module = nn.Sequential(nn.Conv2d(8, 16, 3, 1, (4, 2), (4, 2)), nn.BatchNorm2d(16), nn.ReLU())
     module.extend([nn.Conv2d(16, 16, 3, 2, 1, 2, groups=16), nn.Conv2d(16, 8, 1), nn.Tanh()])

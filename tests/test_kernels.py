@@ -15,6 +15,7 @@ from blade_opt.kernels import (
     group_norm,
     normalization,
     products,
+    resizing,
 )
 from blade_opt.kernels.registry import TUNABLES
 from tests.support import Net, assert_close, check, engine_ops, optimize
@@ -169,6 +170,15 @@ def test_a_large_mean_or_an_outlier_costs_a_group_norm_no_digits(mean, corner):
     source[:, :, 0, 0] = corner
     given = source, *(half(*shape).float() for shape in ((1, 8), (8,), (8,))), 2, 1e-5, ""
     assert_close(*(each(*given) for each in TUNABLES[group_norm.group_norm].implementations), 1e-4)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+@pytest.mark.parametrize("size", [(9, 13), (31, 20), (1, 6)])
+def test_resizing_is_torchs(size, corners):
+    sources = [last(2, 72, 9, 13), half(2, 8, 1, 5), last(2, 16, 40, 3)]
+    sources[0][1, 3, 4, 4] = torch.nan
+    expected = [F.interpolate(x, size, mode="bilinear", align_corners=corners) for x in sources]
+    assert_close(resizing.resize(sources, size, corners), torch.cat(expected, 1), 1e-3)
 
 
 def test_inductor_is_tried_only_with_much_to_fuse():

@@ -11,6 +11,7 @@ from blade_opt.kernels import (
     normalization,
     products,
     recurrent,
+    resizing,
 )
 
 __all__ = [
@@ -21,4 +22,5 @@ __all__ = [
     "normalization",
     "products",
     "recurrent",
+    "resizing",
 ]

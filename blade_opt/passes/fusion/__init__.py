@@ -26,6 +26,7 @@ from blade_opt.passes.fusion.linears import (
     unflatten_linears,
 )
 from blade_opt.passes.fusion.norms import fuse_linears_into_norms, fuse_norms
+from blade_opt.passes.fusion.resizing import fuse_resizing
 from blade_opt.passes.fusion.written_attention import fuse_written_attention
 
 
@@ -40,7 +41,8 @@ PASSES = (
     *(recognize_gelu, recognize_rms_norms, fold_scales, merge_gates, merge_linears, fuse_linears),
     *(fuse_attention, fuse_written_attention, fuse_norms),
     *(hoist_activations, fuse_endings, fuse_quantization),
-    *(fuse_group_norms, fuse_pools, fuse_shortcuts, fuse_linears_into_norms, fold_biases),
+    *(fuse_group_norms, fuse_resizing, fuse_pools),
+    *(fuse_shortcuts, fuse_linears_into_norms, fold_biases),
 )
 
 

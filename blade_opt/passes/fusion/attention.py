@@ -19,7 +19,7 @@ from blade_opt.ir.nodes import (
 )
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention
-from blade_opt.passes.fusion.matching import calls_of, is_call, stands_for
+from blade_opt.passes.fusion.matching import calls_of, is_call, stands_for, uncopied
 from blade_opt.passes.masked_score import masked_score
 
 
@@ -46,11 +46,6 @@ def fuse_attention(graph: fx.Graph) -> None:
             fused = stands_for(emit(graph, node, attention, *parts, *rest), node)
             result = emit(graph, node, aten.transpose.int, fused, 1, 2)
         replace(node, result)
-
-
-def uncopied(node: Any) -> fx.Node:
-    """The kernels read heads where they lie."""
-    return uncopied(node.args[0]) if is_call(node, aten.contiguous, aten.clone) else node
 
 
 def _unrepeated(heads: Any) -> Any:

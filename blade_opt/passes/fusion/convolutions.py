@@ -27,6 +27,7 @@ from blade_opt.passes.fusion.matching import (
     is_call,
     only_user,
     stands_for,
+    uncopied,
 )
 
 _LONGEST_SUMMED_SIDE = 28
@@ -88,7 +89,8 @@ def _operands(
     graph: fx.Graph, node: fx.Node, weight: torch.Tensor, dilation: list[int]
 ) -> tuple[fx.Node, fx.Node]:
     """The source and the weight, laid out as the kernels read them."""
-    source, groups, channels = arguments(node)["input"], arguments(node)["groups"], weight.shape[1]
+    given = arguments(node)
+    source, groups, channels = uncopied(given["input"]), given["groups"], weight.shape[1]
     if is_depthwise(value(source), weight, dilation):
         by_tap = weight.permute(2, 3, 1, 0).contiguous()
         return source, emit_constant(graph, node, by_tap.permute(3, 2, 0, 1))

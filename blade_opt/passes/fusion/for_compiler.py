@@ -43,7 +43,7 @@ def for_compiler(source: fx.Graph) -> fx.Graph:
 
 
 def _show_copies(graph: fx.Graph) -> None:
-    """What lies otherwise than it is wanted would be copied. The compiler can make it so at once."""
+    """A tensor in the wrong layout would be copied. The compiler can write it so at once."""
     output = graph.output_node()
     with graph.inserting_before(output):
         output.args = (

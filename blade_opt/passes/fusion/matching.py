@@ -32,6 +32,11 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def uncopied(node: Any) -> fx.Node:
+    """For a kernel that reads a tensor where it lies, or makes its own copy."""
+    return uncopied(node.args[0]) if is_call(node, aten.contiguous, aten.clone) else node
+
+
 def constants(*nodes: Any) -> list[Any] | None:
     """The tensors that the nodes hold, with None passed through; None if any is not constant."""
     if not all(node is None or is_constant(node) for node in nodes):

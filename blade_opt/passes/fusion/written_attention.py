@@ -9,8 +9,8 @@ from torch import fx
 from blade_opt.ir.nodes import arguments, aten, emit, emit_constant, is_constant, replace, value
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.attention import WIDTHS, written_attention
-from blade_opt.passes.fusion.attention import emit_bias, is_plain, uncopied
-from blade_opt.passes.fusion.matching import calls_of, is_call, only_user, stands_for
+from blade_opt.passes.fusion.attention import emit_bias, is_plain
+from blade_opt.passes.fusion.matching import calls_of, is_call, only_user, stands_for, uncopied
 
 _MAX_BIAS = 1 << 22  # elements, of a sum of fixed terms
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
@@ -114,6 +115,7 @@ class Inductor(Backend):
         self, source: dict[str, Any], shapes: Shapes, whole: Range
     ) -> tuple[Guard, Compiled]:
         from torch._inductor.compile_fx import compile_fx  # seconds that a load can do without
+        from torch._inductor.exc import OperatorIssue
 
         mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True)
         fakes = []
@@ -133,6 +135,10 @@ class Inductor(Backend):
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
                 functorch_config.patch(_SERIALIZABLE),
+                # To log a new op, torch 2.11 prints each path to it. A residual layer doubles them.
+                mock.patch.object(
+                    OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op))
+                ),
             ):
                 compiled: Any = compile_fx(module, [*fakes, *held])
         except Exception as error:  # a compiler with no error class of its own

@@ -6,6 +6,7 @@ import types
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,11 @@ def _outer_values(module: nn.Module) -> list[Any]:
     return found + list(inspect.getclosurevars(function).nonlocals.values())
 
 
+def _hook_keys(module: nn.Module) -> set[int]:
+    own, tables = list(own_hooks(module)), (vars(module).get(name, {}) for name in HOOK_TABLES)
+    return {key for table in tables for key, hook in table.items() if hook in own}
+
+
 class PythonState:
     """A shallow record of every mutable container that some modules can reach."""
 
@@ -56,7 +62,7 @@ class PythonState:
         self._saved: dict[int, tuple[Any, list[Any], set[nn.Module]]] = {}
         self._attributes: dict[nn.Module, dict[str, Any]] = {}
         self._sequences: list[tuple[Any, Any, nn.Module]] = []
-        self._hooks: dict[nn.Module, list[Any]] = {}
+        self._hooks: dict[nn.Module, set[int]] = {}
         self._outer: dict[nn.Module, list[Any]] = {}
         self.tensors: list[torch.Tensor] = []
         for module in modules:
@@ -64,7 +70,7 @@ class PythonState:
             if isinstance(module, torch.jit.ScriptModule):
                 self.tensors += [*module.parameters(recurse=False), *module.buffers(recurse=False)]
                 continue
-            self._hooks[module] = list(own_hooks(module))
+            self._hooks[module] = _hook_keys(module)
             self._outer[module] = _outer_values(module)
             attributes = [item for key, item in vars(module).items() if key not in _BOOKKEEPING]
             for attribute in attributes + self._outer[module]:
@@ -108,26 +114,20 @@ class PythonState:
     def _moved_inside(self) -> set[nn.Module]:
         owners = {owner for item, was, owner in self._sequences if _position(item) != was}
         owners.update(m for m, was in self._outer.items() if not _same(_outer_values(m), was))
-        owners.update(module for module, _ in self._new_hooks())
+        owners.update(m for m, was in self._hooks.items() if _hook_keys(m) - was)
         for container, contents, reached_by in self._saved.values():
             if not _same(_contents(container), contents):
                 owners |= reached_by
         return owners
-
-    def _new_hooks(self) -> list[tuple[nn.Module, Any]]:
-        return [
-            (m, hook) for m, was in self._hooks.items() for hook in own_hooks(m) if hook not in was
-        ]
 
     def restore(self) -> None:
         for module, attributes in self._attributes.items():
             for name in vars(module).keys() - attributes.keys() - {_HOOKED}:
                 del vars(module)[name]
             vars(module).update(attributes)
-        for module, hook in self._new_hooks():  # or each run would add one more
-            for table in (vars(module)[name] for name in HOOK_TABLES):
-                for key in [key for key, each in table.items() if each is hook]:
-                    del table[key]
+        for module, was in self._hooks.items():  # or each run would add its hook once more
+            for key, table in product(_hook_keys(module) - was, HOOK_TABLES):
+                vars(module)[table].pop(key, None)
         for container, contents, _ in self._saved.values():
             if not _same(_contents(container), contents):
                 container.clear()

@@ -99,16 +99,14 @@ def _side_by_side(
     wanted: list[tuple[Part, Backend, str]], part: Part, forms: Forms, context: Context
 ) -> list[Layout]:
     """Builds in the background start first and finish last."""
+    in_turn = sorted(wanted, key=lambda each: not each[1].builds_in_background)
     with ExitStack() as started:
         drafts = []
-        for form, backend, label in sorted(
-            wanted, key=lambda each: not each[1].builds_in_background
-        ):
+        for form, backend, label in in_turn:
             started.callback(backend.stop)
             # A search can take minutes, and what it saves must still beat the first backend.
-            drafts.append(
-                Draft(form, backend, label, context, search=backend is context.backends[0])
-            )
+            search = backend is context.backends[0]
+            drafts.append(Draft(form, backend, label, context, search))
         drafts.sort(key=lambda draft: draft.backend.builds_in_background)
         layouts = {draft.label: _finished(draft, part, forms, context) for draft in drafts}
     return [layouts[label] for *_, label in wanted]

@@ -69,9 +69,8 @@ class TensorRT(OnnxBackend):
                 engine.prepare(self._kernels.get(kind, b""))  # repeated layers share their kernels
                 if kind not in self._kernels:
                     self._kernels[kind] = engine.compiled_kernels()
-                torch.cuda.current_stream(
-                    self.device
-                ).synchronize()  # a worker's is not the caller's
+                # A worker's stream is not the caller's.
+                torch.cuda.current_stream(self.device).synchronize()
         except Miss as error:
             raise BuildError(str(error)) from error
         return engine

@@ -1,6 +1,5 @@
 """TensorRT as a backend."""
 
-import os
 from collections.abc import Callable, Hashable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -19,8 +18,6 @@ from blade_opt.runtime.cuda_graphs import capture_lock
 from blade_opt.runtime.engine import Engine
 from blade_opt.runtime.session import Miss
 
-_MOST_WORKERS = 4
-
 
 class TensorRT(OnnxBackend):
     name = "tensorrt"
@@ -36,7 +33,7 @@ class TensorRT(OnnxBackend):
         self.stalls_on_new_shapes = self._library.is_rtx
         self.builds_in_background = self._library.is_rtx  # the other package times kernels
         self.dialect = replace(TENSORRT, always_tf32=self._library.is_rtx)
-        self._workers: ThreadPoolExecutor | None = None
+        self._worker: ThreadPoolExecutor | None = None
         self._kernels: dict[Hashable, bytes] = {}
         with torch.cuda.device(device):
             self._builder = Builder(self._library)
@@ -49,14 +46,14 @@ class TensorRT(OnnxBackend):
         if not self.builds_in_background:
             return super().start(job)
         model = self.convert(job.graph)
-        torch.cuda.current_stream(self.device).synchronize()  # the workers have another
-        self._workers = self._workers or ThreadPoolExecutor(min(_MOST_WORKERS, os.cpu_count() or 1))
-        return self._workers.submit(self.build_converted, model, job).result
+        torch.cuda.current_stream(self.device).synchronize()  # the worker has another
+        self._worker = self._worker or ThreadPoolExecutor(1)  # so no build meets a context's making
+        return self._worker.submit(self.build_converted, model, job).result
 
     def stop(self) -> None:
-        workers, self._workers = self._workers, None
-        if workers:  # while one lives, calls capture no CUDA graphs
-            workers.shutdown(cancel_futures=True)
+        worker, self._worker = self._worker, None
+        if worker:  # while it lives, calls capture no CUDA graphs
+            worker.shutdown(cancel_futures=True)
 
     def build_model(self, path: Path, job: Job) -> Engine:
         profiles = profiles_for(job.ranges)
@@ -64,12 +61,13 @@ class TensorRT(OnnxBackend):
             plan = Builder(self._library).build(path, profiles, job.allows_tf32)
         kind = (*(node.target for node in calls_in(job.graph)), *profiles)
         try:
-            with capture_lock:  # TensorRT compiles for one engine at a time anyway
+            with capture_lock:
                 engine = TensorRTEngine(self._library, plan, profiles, self.device)
                 engine.prepare(self._kernels.get(kind, b""))  # repeated layers share their kernels
-                if kind not in self._kernels:
+                # Kernels shared across several profiles are suspected of hanging TensorRT.
+                if kind not in self._kernels and len(profiles) == 1:
                     self._kernels[kind] = engine.compiled_kernels()
-                # A worker's stream is not the caller's.
+                # The worker's stream is not the caller's.
                 torch.cuda.current_stream(self.device).synchronize()
         except Miss as error:
             raise BuildError(str(error)) from error

@@ -115,6 +115,8 @@ CASES = {
     "qwen-16": text_case(models.qwen, 16, 256),
     "unet-1": unet_case(1),
     "unet-16": unet_case(16),
+    "segformer-1": image_case(models.segformer, 1, side=512),
+    "segformer-16": image_case(models.segformer, 16, side=512),
     "clip-1": image_case(models.clip, 1),
     "clip-128": image_case(models.clip, 128),
     "deberta-1": text_case(models.deberta, 1, 64),
@@ -123,8 +125,6 @@ CASES = {
     "modernbert-16": text_case(models.modernbert, 16, 512),
     "regnet-1": image_case(models.regnet, 1),
     "regnet-64": image_case(models.regnet, 64),
-    "segformer-1": image_case(models.segformer, 1, side=512),
-    "segformer-16": image_case(models.segformer, 16, side=512),
 }
 
 

@@ -21,10 +21,8 @@ def _empty(query: Tensor, *rest: Any) -> Tensor:
 
 def _in_library(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> Tensor:
     bias, causal, scale = rest
-    mask, shared = (
-        None if bias is None else bias[..., : key.shape[2]],
-        key.shape[1] < query.shape[1],
-    )
+    mask = None if bias is None else bias[..., : key.shape[2]]
+    shared = key.shape[1] < query.shape[1]
     made = F.scaled_dot_product_attention(
         query, key, value, mask, is_causal=causal, scale=scale, enable_gqa=shared
     )
@@ -52,20 +50,22 @@ def _in_triton(tile: Sequence[int], *args: Any) -> Tensor:
     return triton_module("attention").attention(tile, _empty(*args), *args)
 
 
-def _problem(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple[str, int] | None:
+def _problem(parts: Sequence[Tensor], biases: list[Tensor], kind: object) -> tuple[str, int] | None:
+    query, key, _ = parts
     batch, heads, rows, width = query.shape
-    tensors = [query, key, value, *_given(rest[0], *rest[3:])]
+    tensors = [*parts, *biases]
     if query.dtype.itemsize != 2 or width not in WIDTHS or not suits_triton(*tensors):
         return None
     if any(tensor.untyped_storage().nbytes() >= 1 << 32 for tensor in tensors):
         return None
-    options = [heads, key.shape[1], width, len(tensors), rest[1]]
+    options = [heads, key.shape[1], width, len(tensors), kind]
     return f"attention {query.dtype} {options}", batch * rows
 
 
 # Neighbouring heads of queries may share one of keys and values.
 attention = Tunable(
-    [_in_torch, _sharing_heads, *(partial(_in_triton, tile) for tile in _TILES)], _problem
+    [_in_torch, _sharing_heads, *(partial(_in_triton, tile) for tile in _TILES)],
+    lambda *args: _problem(args[:3], _given(args[3]), args[4]),
 ).define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, bool causal, float scale) "
     "-> Tensor",
@@ -86,7 +86,7 @@ def _written_in_triton(tile: Sequence[int], *args: Any) -> Tensor:
 
 
 def _written_problem(*args: Any) -> tuple[str, int] | None:
-    return _problem(*args[:4], "written", None, *args[6:])
+    return _problem(args[:3], _given(args[3], *args[6:]), "written")
 
 
 # As two products around a softmax give it. A shorter bias repeats along the batch.

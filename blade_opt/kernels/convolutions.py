@@ -92,11 +92,8 @@ def _conv_in_cudnn(source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
 
 
 def _conv_in_triton(tile: Tile, source: Tensor, weight: Tensor, *rest: Any) -> Tensor:
-    given, out, groups = (
-        _Options(*rest),
-        _empty_conv(source, weight, *rest),
-        _groups(source, weight),
-    )
+    given = _Options(*rest)
+    out, groups = _empty_conv(source, weight, *rest), _groups(source, weight)
     on_image = source.shape[1] in FEW_CHANNELS
     if groups > 1 and (tile.fill or weight.shape[1] < _LEAST_GROUP or len(weight) // groups % 8):
         raise NotImplementedError

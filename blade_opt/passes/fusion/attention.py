@@ -19,7 +19,7 @@ from blade_opt.ir.nodes import (
 )
 from blade_opt.ir.sizes import sizes_of
 from blade_opt.kernels.attention import BIAS_ALIGNMENT, attention
-from blade_opt.passes.fusion.matching import calls_of, is_call, stands_for, uncopied
+from blade_opt.passes.fusion.matching import calls_of, is_call, is_dense_along, stands_for, uncopied
 from blade_opt.passes.masked_score import masked_score
 
 
@@ -87,7 +87,7 @@ def emit_bias(graph: fx.Graph, node: fx.Node, mask: fx.Node) -> fx.Node:
     missing = -keys % BIAS_ALIGNMENT if isinstance(keys, int) else _missing(graph, node, mask)
     if missing:
         bias = emit(graph, node, aten.constant_pad_nd.default, bias, [0, missing], -math.inf)
-    if type(step := value(bias).stride(-1)) is int and step == 1:
+    if is_dense_along(bias, -1):
         return bias
     return emit(graph, node, aten.contiguous.default, bias)  # or each layer would copy it
 

@@ -29,10 +29,12 @@ def fold_batch_norms(graph: fx.Graph) -> None:
         if (held := convolution_weights(node)) is None:
             continue
         chain, gain, shift = _affine_chain(node)
+        if len(chain) == 1:
+            continue
         weight = held[0].float() * gain.view(-1, 1, 1, 1)
         bias = shift if held[1] is None else held[1].float() * gain + shift
         folded = [each.to(value(node).dtype) for each in (weight, bias)]
-        if len(chain) > 1 and all(each.isfinite().all() for each in folded):
+        if all(each.isfinite().all() for each in folded):
             with graph.inserting_before(chain[-1]):
                 source, _, _, *rest = arguments(node).values()
                 held = [emit_constant(graph, node, each) for each in folded]

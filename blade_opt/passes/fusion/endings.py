@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import fx
 
-from blade_opt.ir.nodes import arguments, aten, emit, replace
+from blade_opt.ir.nodes import arguments, emit, families, replace
 from blade_opt.kernels.convolutions import conv
 from blade_opt.kernels.normalization import add_norm
 from blade_opt.kernels.products import linear, quantize
@@ -19,14 +19,7 @@ from blade_opt.passes.fusion.matching import (
     stands_for,
 )
 
-_REARRANGING = (
-    aten.flatten,
-    aten.reshape,
-    aten.transpose,
-    aten.permute,
-    aten.squeeze,
-    aten.unsqueeze,
-)
+_REARRANGING = families("flatten reshape transpose permute squeeze unsqueeze")
 
 
 def hoist_activations(graph: fx.Graph) -> None:

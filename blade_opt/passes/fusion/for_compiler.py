@@ -23,7 +23,7 @@ from blade_opt.kernels.group_norm import group_norm
 from blade_opt.kernels.normalization import add_norm, linear_norm
 from blade_opt.kernels.products import linear
 from blade_opt.kernels.tiles import GATED
-from blade_opt.passes.fusion.matching import calls_of
+from blade_opt.passes.fusion.matching import calls_of, is_pointwise
 
 _ALSO_COMPILED = families(
     "cat batch_norm group_norm mean sum to leaky_relu hardsigmoid prelu embedding"
@@ -76,11 +76,9 @@ def _open_norms(graph: fx.Graph) -> None:
 
 def _adjoins_a_pass(norm: fx.Node) -> bool:
     source, residual, *_, fp8_scale = norm.args
-    after = (result for result in norm.users if result.args[1] == 0)
-    joins = any(map(_ends_a_pass, filter(None, (source, residual)))) or any(
-        map(_starts_a_pass, after)
-    )
-    return joins and not fp8_scale
+    before = map(_ends_a_pass, filter(None, (source, residual)))
+    after = (_starts_a_pass(result) for result in norm.users if result.args[1] == 0)
+    return not fp8_scale and (any(before) or any(after))
 
 
 def _ends_a_pass(node: Any) -> bool:
@@ -104,7 +102,7 @@ def _open_endings(graph: fx.Graph) -> None:
 
 
 def _is_compiled(node: fx.Node) -> bool:
-    return packet(node) in _ALSO_COMPILED or torch.Tag.pointwise in getattr(node.target, "tags", ())
+    return packet(node) in _ALSO_COMPILED or is_pointwise(node)
 
 
 def _step_by_step(graph: fx.Graph, node: fx.Node, given: dict[str, Any]) -> fx.Node:

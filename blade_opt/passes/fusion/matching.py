@@ -32,6 +32,15 @@ def only_user(node: fx.Node) -> fx.Node | None:
     return next(iter(node.users)) if len(node.users) == 1 else None
 
 
+def is_pointwise(node: fx.Node) -> bool:
+    return torch.Tag.pointwise in getattr(node.target, "tags", ())
+
+
+def is_dense_along(node: fx.Node, dim: int) -> bool:
+    """At every size. Comparing a symbolic stride would add a guard."""
+    return type(step := value(node).stride(dim)) is int and step == 1
+
+
 def uncopied(node: Any) -> fx.Node:
     """For a kernel that reads a tensor where it lies, or makes its own copy."""
     return uncopied(node.args[0]) if is_call(node, aten.contiguous, aten.clone) else node

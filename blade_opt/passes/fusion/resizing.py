@@ -8,7 +8,14 @@ from torch import fx
 
 from blade_opt.ir.nodes import arguments, aten, emit, value
 from blade_opt.kernels.resizing import resize
-from blade_opt.passes.fusion.matching import absorb, calls_of, is_call, only_user
+from blade_opt.passes.fusion.matching import (
+    absorb,
+    calls_of,
+    is_call,
+    is_dense_along,
+    is_pointwise,
+    only_user,
+)
 
 
 def fuse_resizing(graph: fx.Graph) -> None:
@@ -29,9 +36,9 @@ def fuse_resizing(graph: fx.Graph) -> None:
 def _has_channels_last(image: Any) -> bool:
     """The fake value of an op that was not rewritten still has the strides of the original."""
     while isinstance(image, fx.Node) and getattr(value(image), "ndim", 0) == 4:
-        if type(step := value(image).stride(1)) is int and step == 1:
+        if is_dense_along(image, 1):
             return True
-        image = torch.Tag.pointwise in getattr(image.target, "tags", ()) and image.args[0]
+        image = is_pointwise(image) and image.args[0]
     return False
 
 

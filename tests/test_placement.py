@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 import blade_opt
 from blade_opt.backends import inductor
-from blade_opt.backends.base import Backend
+from blade_opt.backends.base import Backend, BuildError
 from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.cli import app
@@ -55,6 +55,18 @@ def test_inductor_is_tried_only_without_a_clear_gain(onnxruntime, compiles, timi
     fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
     check(fast, module, torch.randn(2, 8))
     assert report(fast)["placements"][0]["chosen"] == ("inductor" if compiles else "onnxruntime")
+
+
+def test_a_candidate_that_fails_is_on_record_though_another_wins(timings, monkeypatch):
+    def fail(self, job):
+        raise BuildError("no kernel")
+
+    timings.update(torch=20, onnxruntime=19)
+    monkeypatch.setattr(inductor.Inductor, "start", fail)
+    module = nn.Linear(8, 8).eval()
+    fast = blade_opt.optimize(module, torch.randn(2, 8), cache_limit=0)
+    check(fast, module, torch.randn(2, 8))
+    assert report(fast)["notes"] == ["inductor failed on a stretch: no kernel"]
 
 
 def test_winograd_convolutions_keep_torchs_answer(timings, tmp_path):

@@ -27,6 +27,7 @@ _CLOSE_RACE = Schedule(iterations=6, warmup=0, duration=0.1)
 _CLOSE = 1.15  # rivals within this ratio are timed again, for longer
 _MARGIN = 1.01  # a later candidate must win by this much, so noise does not pick among equals
 _MAX_TIMED_SHAPES = 6
+_FAILURES = (Reason.BUILD_FAILED, Reason.DISAGREES)
 # A second backend is tried only where a stretch takes this long, and this share of the module.
 _WORTH_COMPILING_MILLISECONDS = {"cpu": 2.0, "cuda": 0.5}
 _WORTH_COMPILING_SHARE = 0.05
@@ -113,7 +114,11 @@ def _side_by_side(
 
 
 def _finished(draft: Draft, part: Part, forms: Forms, context: Context) -> Layout:
-    layout = _checked(draft.finish(), draft.stretch, part, context)
+    layout = draft.finish()
+    failed = [each for each in layout.fallbacks if each.reason in _FAILURES]
+    if failed and context.measures:  # if it loses, the report will not list its ops
+        context.session.plan.note(f"{draft.label} failed on a stretch: {failed[0].detail}")
+    layout = _checked(layout, draft.stretch, part, context)
     if _disagrees(layout) and (other := forms.more_exact(draft.backend, draft.stretch)):
         again = Draft(other, draft.backend, draft.label, context, draft.search)
         return _finished(again, part, forms, context)

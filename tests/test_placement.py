@@ -148,15 +148,18 @@ def test_inductor_over_a_range(device, randn):
 
 
 def test_inductor_meets_a_new_op_after_many_residual_layers(monkeypatch):
-    from torch._inductor import ir, lowering
+    from torch._inductor import config, ir, lowering
 
-    monkeypatch.delitem(lowering.lowerings, torch.ops.aten.tanh.default)
+    monkeypatch.setattr(config, "fx_graph_cache", False)
+    # With $CI set, Inductor refuses a new op that has a decomposition. This one has none.
+    monkeypatch.delitem(lowering.lowerings, torch.ops.aten.median.default)
     monkeypatch.setattr(
         ir.ExternKernel, "__repr__", lambda self: pytest.fail("it doubles by layer")
     )
     monkeypatch.setattr(ir.ExternKernel, "__str__", ir.ExternKernel.__repr__)
-    module, x = Net(lambda m, x: m.b(x + m.a(x)).tanh()), torch.randn(2, 8)
+    module, x = Net(lambda m, x: m.b(x + m.a(x)).median()), torch.randn(2, 8)
     check(optimize(module, x, backend="inductor", cache_limit=0), module, x)
+    assert torch.ops.aten.median.default in lowering.lowerings
 
 
 def test_a_budget_counts_the_end_of_each_build(monkeypatch):

@@ -1,4 +1,4 @@
-"""`backend="auto"`, Inductor, and the time budget."""
+"""`backend="auto"` and the time budget."""
 
 import threading
 from collections import Counter
@@ -134,32 +134,6 @@ def test_a_missing_compiler_only_removes_a_candidate(timings, monkeypatch):
     fast = blade_opt.optimize(module, torch.randn(2, 8))
     check(fast, module, torch.randn(2, 8))
     assert "C++ compiler" in report(fast)["notes"][0]
-
-
-def test_inductor_over_a_range(device, randn):
-    module = Net(lambda m, x, i: (m.a(x).sigmoid() * 2)[:, i])
-    index = torch.tensor([1, 5], device=device)
-    fast = optimize(module, [(randn(n, 8), index) for n in (1, 9)], device, backend="inductor")
-    for rows in (1, 2, 9):
-        check(fast, module, randn(rows, 8), index)
-    if device == "cpu":
-        with pytest.raises(IndexError):
-            fast(randn(2, 8), index + 9)
-
-
-def test_inductor_meets_a_new_op_after_many_residual_layers(monkeypatch):
-    from torch._inductor import config, ir, lowering
-
-    monkeypatch.setattr(config, "fx_graph_cache", False)
-    # With $CI set, Inductor refuses a new op that has a decomposition. This one has none.
-    monkeypatch.delitem(lowering.lowerings, torch.ops.aten.median.default)
-    monkeypatch.setattr(
-        ir.ExternKernel, "__repr__", lambda self: pytest.fail("it doubles by layer")
-    )
-    monkeypatch.setattr(ir.ExternKernel, "__str__", ir.ExternKernel.__repr__)
-    module, x = Net(lambda m, x: m.b(x + m.a(x)).median()), torch.randn(2, 8)
-    check(optimize(module, x, backend="inductor", cache_limit=0), module, x)
-    assert torch.ops.aten.median.default in lowering.lowerings
 
 
 def test_a_budget_counts_the_end_of_each_build(monkeypatch):

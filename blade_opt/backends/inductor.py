@@ -135,6 +135,7 @@ class Inductor(Backend):
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
                 functorch_config.patch(_SERIALIZABLE),
+                inductor_config.patch(_never_cached() if whole.min != whole.max else {}),
                 # To log a new op, torch 2.11 prints each path to it. A residual layer doubles them.
                 mock.patch.object(
                     OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op))
@@ -146,6 +147,14 @@ class Inductor(Backend):
         return guard_of(fakes, mode.shape_env), compiled
 
 
+def _never_cached() -> dict[str, Any]:
+    """A hit in Torch's caches of graphs brings kernels back without their guards on sizes.
+
+    Saving needs those caches to be on, so this sets a part of their keys to a new value.
+    """
+    return {"unsafe_marked_cacheable_functions": {"blade_opt": secrets.token_hex(8)}}
+
+
 def _weights(source: dict[str, Any]) -> list[torch.Tensor]:
     """A scalar may lie on the host, and copying it on each call would prevent a CUDA graph."""
     held = (node.meta["tensor"] for node in source["graph"].nodes if node.op == "get_attr")
@@ -153,14 +162,10 @@ def _weights(source: dict[str, Any]) -> list[torch.Tensor]:
 
 
 def _with_weights_as_inputs(source: fx.Graph) -> fx.Graph:
-    """So that every compilation shares the weights with the rest of the module.
-
-    The inputs get names never used before. A hit in Torch's own cache of graphs would bring the
-    kernels back without the guards on sizes that compiling them added.
-    """
-    graph, fresh = fx.Graph(), secrets.token_hex(8)
+    """So that every compilation shares the weights with the rest of the module."""
+    graph = fx.Graph()
     given = [*placeholders(source), *(node for node in source.nodes if node.op == "get_attr")]
-    copies = {node: graph.placeholder(f"input_{fresh}_{i}") for i, node in enumerate(given)}
+    copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(given)}
     graph.output(tuple(graph.graph_copy(source, copies)))  # type: ignore[arg-type]
     for node in graph.nodes:
         node.meta.clear()

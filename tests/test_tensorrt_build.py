@@ -3,20 +3,24 @@
 It cannot run an engine here. The same models run on the GPU in the tests marked `gpu`.
 """
 
+import cProfile
 from dataclasses import replace
 
 import onnx
+import onnx.parser
 import pytest
 import torch
 import torchvision
 from torch import nn
 
 from benchmarks import models
+from blade_opt.backends.base import BuildError
 from blade_opt.backends.onnx import convert
 from blade_opt.backends.onnx.differences import TENSORRT
 from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.backends.tensorrt.builder import Builder, profiles_for
 from blade_opt.backends.tensorrt.library import load_library
+from blade_opt.ir.sizes import Range
 from tests.support import Net, check, left_in_torch, optimize
 from tests.test_known_differences import ON_FLOATS
 
@@ -126,3 +130,34 @@ def test_the_parser_says_what_it_cannot_take(built):
     fast = optimize(module, torch.randn(1, 2, 8, 8))
     check(fast, module, torch.randn(1, 2, 8, 8))
     assert left_in_torch(fast) == {"torchvision::roi_align": "unsupported"}
+
+
+@pytest.fixture
+def sum_of_two(tmp_path):
+    text = (
+        '<ir_version: 10, opset_import: ["": 21]> '
+        "sum (float[A] x, float[B] y) => (float[C] z) { z = Add(x, y) }"
+    )
+    onnx.save(onnx.parser.parse_model(text), tmp_path / "sum.onnx")
+    return tmp_path / "sum.onnx"
+
+
+def fixed(*shapes):
+    return [Range(shapes, shapes, (shapes,))]
+
+
+def test_a_build_never_calls_back_into_python(sum_of_two):
+    builder = Builder(load_library())
+    with cProfile.Profile() as profile:
+        assert builder.build(sum_of_two, fixed((2,), (2,)), allow_tf32=False).nbytes
+    called = {getattr(entry.code, "co_name", "") for entry in profile.getstats()}
+    assert "build" in called and not called & {"log", "report_error", "num_errors"}
+
+
+def test_a_failed_build_gives_its_cause_and_spoils_no_other(sum_of_two, capfd):
+    builder = Builder(load_library())
+    with pytest.raises(BuildError, match="must be conformable"):
+        builder.build(sum_of_two, fixed((2,), (3,)), allow_tf32=False)
+    builder.parse(sum_of_two)
+    assert builder.build(sum_of_two, fixed((3,), (3,)), allow_tf32=False).nbytes
+    assert capfd.readouterr() == ("", "")

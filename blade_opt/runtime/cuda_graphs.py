@@ -20,8 +20,7 @@ from blade_opt.runtime.capture_streams import CaptureStream, lend_stream
 MAX_GRAPHS = 256
 MAX_CONTEXTS = 16  # in graphs of shapes that are not hot
 _ALIGNMENT = 256
-# Torch allows one capture at a time in a process. Work that could spoil one holds this too.
-capture_lock = threading.RLock()
+_capture_lock = threading.RLock()  # Torch allows one capture at a time in a process
 
 Run = Callable[..., Sequence[torch.Tensor]]
 
@@ -102,7 +101,7 @@ class GraphStore:
 
     def capture(self, run: Run, inputs: Sequence[torch.Tensor]) -> Replay:
         """Raises whatever `run` raises, or RuntimeError if it cannot be captured."""
-        with self.lock, capture_lock, torch.inference_mode(False), torch.no_grad():
+        with self.lock, _capture_lock, torch.inference_mode(False), torch.no_grad():
             self.join()
             statics = self._static_like(inputs)
             for static, given in zip(statics, inputs):

@@ -2,7 +2,8 @@
 
 import tempfile
 from abc import abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -67,18 +68,21 @@ class OnnxBackend(Backend):
             raise BuildError(str(error)) from error
 
     def build(self, job: Job) -> Engine:
-        return self.build_converted(self.convert(job.graph), job)
+        model = self.convert(job.graph)
+        with written(model, job) as path:
+            return with_source(self.build_model(path, job), model, job)
 
-    def build_converted(self, model: OnnxModel, job: Job) -> Engine:
-        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            path = model.write(Path(job.dump or folder, f"{job.name}.onnx"))
-            engine = self.build_model(path, job)
-        engine.source = {
-            "graph": model.proto.SerializeToString(),
-            "weights": model.weights,
-            "tf32": job.allows_tf32,
-        }
-        return engine
+
+@contextmanager
+def written(model: OnnxModel, job: Job) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        yield model.write(Path(job.dump or folder, f"{job.name}.onnx"))
+
+
+def with_source(engine: Engine, model: OnnxModel, job: Job) -> Engine:
+    graph = model.proto.SerializeToString()
+    engine.source = {"graph": graph, "weights": model.weights, "tf32": job.allows_tf32}
+    return engine
 
 
 def _signature(node: fx.Node) -> Hashable:

@@ -19,12 +19,25 @@ class Library:
         self.version = f"{trt.__name__} {trt.__version__}"
         complaints = self._complaints = threading.local()
 
+        def complain(message: str) -> None:
+            complaints.latest = [*getattr(complaints, "latest", [])[-2:], message]
+
         class Logger(trt.ILogger):
             def log(self, severity: Any, message: str) -> None:
                 if int(severity) <= int(trt.ILogger.ERROR):
-                    complaints.latest = [*getattr(complaints, "latest", [])[-2:], message]
+                    complain(message)
 
-        self.logger = Logger()
+        class Recorder(trt.IErrorRecorder):
+            def report_error(self, code: Any, message: str) -> bool:
+                complain(message)
+                return False  # TensorRT decides what is fatal
+
+            def num_errors(self) -> int:
+                return 0
+
+        self.logger, self.recorder = Logger(), Recorder()
+        # A build logs tens of thousands of lines. For each, a logger in Python waits for its lock.
+        self.native_logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
 
     def words(self) -> str:
         """What TensorRT last complained of. Most of its calls return only None or False."""

@@ -18,10 +18,11 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, Stateles
 
 from blade_opt.backends.base import Backend, BackendUnavailableError, BuildError, Job
 from blade_opt.backends.fused import graph_source
+from blade_opt.backends.inductor_differences import mend, refusal
 from blade_opt.calls import Shapes, shapes_of, volume
 from blade_opt.errors import summarize
 from blade_opt.ir.guards import Guard, guard_of
-from blade_opt.ir.nodes import aten, packet, placeholders, value
+from blade_opt.ir.nodes import families, packet, placeholders
 from blade_opt.ir.sizes import Range, hull
 from blade_opt.kernels.measuring import CaptureFailedError, share_of_other_ops
 from blade_opt.kernels.tuning import tune
@@ -32,11 +33,7 @@ from blade_opt.runtime.session import Miss
 
 _MAX_COMPILATIONS = 4
 _LEAST_SHARE = 0.0125  # of the time, in ops that it could fuse; that about halves them
-_SERIALIZABLE = {"bundled_autograd_cache": True, "bypass_autograd_cache_key": True}
-_INDEXING = (aten.embedding, aten.index, aten.gather, aten.index_select, aten.index_put)
-_INDEXING += (aten.scatter, aten.scatter_add, aten.scatter_reduce, aten.index_add, aten.index_copy)  # type: ignore[assignment]
-_RANKING = (aten.topk, aten.sort, aten.argsort)
-_DIVIDING = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
+_RANKING = families("topk sort argsort")
 
 Compiled = Callable[..., Sequence[torch.Tensor]]
 
@@ -71,12 +68,7 @@ class Inductor(Backend):
             return "it takes a scalar that is known only at run time"
         if packet(node) in _RANKING:  # a near-tie inside would fail the check of the whole engine
             return "Torch's own kernel would run it anyway"
-        if self.device.type == "cpu":  # there a failed check inside a kernel ends the process
-            if packet(node) in _INDEXING:
-                return "an index out of range must raise"
-            if packet(node) in _DIVIDING and not value(node).is_floating_point():
-                return "an integer division by zero must raise"
-        return None
+        return refusal(node, self.device)
 
     def could_gain(self, graph: fx.Graph, sample: Sequence[torch.Tensor]) -> bool:
         """It runs the kernels of the fused backend, so it can speed up only the ops between."""
@@ -114,6 +106,7 @@ class Inductor(Backend):
     def _compile(
         self, source: dict[str, Any], shapes: Shapes, whole: Range
     ) -> tuple[Guard, Compiled]:
+        from torch._functorch._aot_autograd import autograd_cache
         from torch._inductor.compile_fx import compile_fx  # seconds that a load can do without
         from torch._inductor.exc import OperatorIssue
 
@@ -134,8 +127,8 @@ class Inductor(Backend):
         try:
             with (
                 torch._guards.tracing(torch._guards.TracingContext(mode)),
-                functorch_config.patch(_SERIALIZABLE),
-                inductor_config.patch(_never_cached() if whole.min != whole.max else {}),
+                functorch_config.patch(bundled_autograd_cache=True),  # which saving needs
+                mock.patch.object(autograd_cache, "autograd_cache_key", _unused_key),
                 # To log a new op, torch 2.11 prints each path to it. A residual layer doubles them.
                 mock.patch.object(
                     OperatorIssue, "operator_str", staticmethod(lambda op, *_: str(op))
@@ -147,12 +140,9 @@ class Inductor(Backend):
         return guard_of(fakes, mode.shape_env), compiled
 
 
-def _never_cached() -> dict[str, Any]:
-    """A hit in Torch's caches of graphs brings kernels back without their guards on sizes.
-
-    Saving needs those caches to be on, so this sets a part of their keys to a new value.
-    """
-    return {"unsafe_marked_cacheable_functions": {"blade_opt": secrets.token_hex(8)}}
+def _unused_key(*_: Any, **__: Any) -> tuple[str, list[str]]:
+    """A hit in Torch's cache of graphs would bring kernels back without their guards on sizes."""
+    return secrets.token_hex(16), []
 
 
 def _weights(source: dict[str, Any]) -> list[torch.Tensor]:
@@ -167,6 +157,7 @@ def _with_weights_as_inputs(source: fx.Graph) -> fx.Graph:
     given = [*placeholders(source), *(node for node in source.nodes if node.op == "get_attr")]
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(given)}
     graph.output(tuple(graph.graph_copy(source, copies)))  # type: ignore[arg-type]
+    mend(graph)
     for node in graph.nodes:
         node.meta.clear()
     return graph

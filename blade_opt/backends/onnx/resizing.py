@@ -1,7 +1,7 @@
 """Resizing ops whose ONNX forms are right for some sizes or values only."""
 
 from functools import reduce
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -36,16 +36,27 @@ def nearest_by_index(op: Any, given: dict[str, Any]) -> Any:
     return image
 
 
-def linear_by_index(op: Any, given: dict[str, Any]) -> Any:
-    """Weighs the pixels that Torch's GPU kernels do, so that NaN and infinity spread alike."""
+class Taps(NamedTuple):
+    """Along one dimension, the two pixels that each new one is made of."""
+
+    near: torch.Tensor
+    far: torch.Tensor
+    share: torch.Tensor  # of the far one
+    unchanged: torch.Tensor  # whether the whole image keeps its size
+
+    def blend(self, near: torch.Tensor, far: torch.Tensor) -> torch.Tensor:
+        return torch.where(self.unchanged, near, (1 - self.share) * near + self.share * far)
+
+
+def linear_taps(given: dict[str, Any]) -> list[Taps]:
+    """Those of Torch's GPU kernels, so that NaN and infinity spread alike. Empty for a copy."""
     image, sides, sizes, scales = _geometry(given)
     if all(statically_known_true(side == size) for side, size in zip(sides, sizes)):
-        return image.clone()
-    dtype, image = image.dtype, image.float()
+        return []
     options: dict[str, Any] = {"dtype": torch.float32, "device": image.device}
     old, new = ([torch.full((), n, **options) for n in each] for each in (sides, sizes))
-    unchanged = reduce(torch.logical_and, map(torch.eq, old, new))
-    for index, scale in reversed(list(enumerate(scales))):
+    unchanged, taps = reduce(torch.logical_and, map(torch.eq, old, new)), []
+    for index, scale in enumerate(scales):
         steps, last = torch.arange(sizes[index], **options), old[index] - 1
         if given["align_corners"]:
             places = steps * torch.where(new[index] > 1, last / (new[index] - 1), 0.0)
@@ -54,13 +65,20 @@ def linear_by_index(op: Any, given: dict[str, Any]) -> Any:
                 (steps + 0.5) * (1 / scale if scale else old[index] / new[index]) - 0.5
             ).relu()
         low = torch.where(places < last, places.floor(), last)
-        near, far = (
-            image.index_select(index + 2, at.long())
-            for at in (low, torch.where(low < last, low + 1, low))
-        )
+        high = torch.where(low < last, low + 1, low)
         share = (places - low)[(..., *[None] * (len(sides) - 1 - index))]
-        image = torch.where(unchanged, near, (1 - share) * near + share * far)
-    return image.to(dtype)
+        taps.append(Taps(low.long(), high.long(), share, unchanged))
+    return taps
+
+
+def linear_by_index(op: Any, given: dict[str, Any]) -> Any:
+    source = _geometry(given)[0]
+    if not (taps := linear_taps(given)):
+        return source.clone()
+    image = source.float()
+    for dim, each in reversed(list(enumerate(taps, 2))):
+        image = each.blend(image.index_select(dim, each.near), image.index_select(dim, each.far))
+    return image.to(source.dtype)
 
 
 def _geometry(given: dict[str, Any]) -> tuple[torch.Tensor, Any, list[Any], list[Any]]:

@@ -1,0 +1,66 @@
+"""Where Inductor differs from Torch on rare values, which a check on samples would miss."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from blade_opt.backends.onnx.resizing import LINEAR, linear_taps, refuse_rounded_scales
+from blade_opt.ir.nodes import arguments, aten, calls_in, families, packet, value
+
+_INDEXING = families(
+    "embedding index gather index_select index_put scatter scatter_add scatter_reduce index_add "
+    "index_copy index_reduce"
+)
+_UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
+_DIVIDING = families("floor_divide remainder fmod div")
+_UNFAITHFUL = families(
+    "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d multi_margin_loss "
+    "multilabel_margin_loss native_batch_norm native_group_norm"
+)
+
+
+def refusal(node: fx.Node, device: torch.device) -> str | None:
+    op = packet(node)
+    if op in _UNCHECKED:
+        return "a value out of range must raise"
+    if op in _UNFAITHFUL or (op is aten.remainder and _may_divide_by_infinity(node)):
+        return "it would treat NaN or infinity differently"
+    if op in LINEAR:
+        is_wide = value(node).dtype == torch.float64
+        return "it would resize in fp32" if is_wide else refuse_rounded_scales(node)
+    if device.type == "cpu":  # there a failed check inside a kernel ends the process
+        if op in _INDEXING:
+            return "an index out of range must raise"
+        if op in _DIVIDING and not value(node).is_floating_point():
+            return "an integer division by zero must raise"
+    return None
+
+
+def _may_divide_by_infinity(node: fx.Node) -> bool:
+    divisor = value(node.args[1])
+    return isinstance(divisor, torch.Tensor) and divisor.is_floating_point()
+
+
+def mend(graph: fx.Graph) -> None:
+    """Inductor's own linear resizing subtracts neighbours, which turns an infinity into NaN."""
+    for node in calls_in(graph):
+        if packet(node) in LINEAR:
+            node.target, node.args, node.kwargs = _resized, (node.target, arguments(node)), {}
+
+
+def _resized(op: Any, given: dict[str, Any]) -> torch.Tensor:
+    """Reads each corner straight from the image, which compiles to one pass."""
+    image = next(iter(given.values()))
+    if not image.is_floating_point():
+        return op(*given.values())
+    taps = linear_taps(given)
+
+    def blended(*at: torch.Tensor) -> torch.Tensor:
+        if len(at) == len(taps):
+            return aten._unsafe_index(image, [None, None, *at]).float()
+        each = taps[len(at)]
+        near, far = (blended(*at, i.view_as(each.share)) for i in (each.near, each.far))
+        return each.blend(near, far)
+
+    return blended().to(image.dtype) if taps else image.clone()

@@ -198,6 +198,9 @@ def prepare(name, rivals, deadline):
             contest.enter(rival, enter)
         signal.setitimer(signal.ITIMER_REAL, 0)
         print(name, contest.results[rival], flush=True)
+        if rival.startswith("blade_opt") and rival in contest.functions:
+            plan = session_of(contest.functions[rival]).plan
+            print(*plan.placements, *plan.notes, sep="\n", flush=True)
     return contest
 
 

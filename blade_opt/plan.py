@@ -122,6 +122,7 @@ class Placement:
     shapes: list[list[int]]
     milliseconds: dict[str, float]
     chosen: str
+    in_doubt: bool = False  # the timings were too disturbed to rule out a clearly faster rival
 
 
 _MAX_MISS_CAUSES = 64

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from blade_opt import timing
-from blade_opt.pipeline import finishing, placement
+from blade_opt.pipeline import finishing, racing
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # threads that wait for a busy core slow every op
     os.environ["OMP_NUM_THREADS"] = "1"
@@ -37,7 +37,7 @@ def timings(monkeypatch):
             for name in ran
         }
 
-    monkeypatch.setattr(placement, "race", race)
+    monkeypatch.setattr(racing, "race", race)
     monkeypatch.setattr(finishing, "race", race)
     return scripted
 

@@ -46,7 +46,8 @@ def mend(graph: fx.Graph) -> None:
     """Inductor's own linear resizing subtracts neighbours, which turns an infinity into NaN."""
     for node in calls_in(graph):
         if packet(node) in LINEAR:
-            node.target, node.args, node.kwargs = _resized, (node.target, arguments(node)), {}
+            given: Any = (node.target, arguments(node))
+            node.target, node.args, node.kwargs = _resized, given, {}
 
 
 def _resized(op: Any, given: dict[str, Any]) -> torch.Tensor:

@@ -181,4 +181,5 @@ def _fallbacks(entries: list[dict[str, Any]]) -> list[str]:
 
 def _placement(each: dict[str, Any]) -> str:
     times = ", ".join(f"{name} {time:.3g} ms" for name, time in each["milliseconds"].items())
-    return f"{each['stretch']} at {each['shapes']}: {times}; chose {each['chosen']}"
+    doubt = " (in doubt: other work disturbed the timings)" * each["in_doubt"]
+    return f"{each['stretch']} at {each['shapes']}: {times}; chose {each['chosen']}{doubt}"

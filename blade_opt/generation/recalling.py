@@ -90,7 +90,8 @@ def optimize_region(
     fast = entries.read(key, weights, partial(_unpack, region, calls, config))
     if fast is None:
         fast = optimize(region, calls, config)
-        if not needs_module(fast) and is_lasting(session_of(fast).plan.fallbacks):
+        plan = session_of(fast).plan
+        if not needs_module(fast) and is_lasting(plan.fallbacks, plan.placements):
             entries.write(key, weights, partial(pack_module, fast))
     for note in notes:
         session_of(fast).plan.note(note)

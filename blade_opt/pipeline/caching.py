@@ -98,8 +98,8 @@ class _Placer:
         floor, context.floor = context.floor, 0.0
         stretch = place(part, context)
         left = (each for layout in stretch.layouts for each in layout.fallbacks)
-        if self._entries and key and is_lasting(left):
-            added = {name: getattr(self._plan, name)[count:] for name, count in before.items()}
+        added = {name: getattr(self._plan, name)[count:] for name, count in before.items()}
+        if self._entries and key and is_lasting(left, added["placements"]):
             # The whole guard so far, since this stretch may rely on what an earlier one assumed.
             entry = {**added, "floor": context.floor, "guard": self.late_guard()}
             self._entries.write(key, _weights(part), partial(_pack, stretch, entry))

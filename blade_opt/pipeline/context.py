@@ -29,6 +29,7 @@ class Context:
     dry_run: bool = False  # Torch stands in for every engine
     debugging: bool = False  # every engine is built anew, with the graph behind it
     module_milliseconds: float = 0.0  # of one eager call, to tell which parts matter
+    patience: float = 10.0  # seconds left for timing again what other work disturbed
     floor: float = 0.0  # the default tolerance of the coarsest arithmetic met so far
     dispatchers: list[Dispatcher] = field(default_factory=list)
     _names: Counter[str] = field(default_factory=Counter)

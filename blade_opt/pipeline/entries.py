@@ -11,7 +11,7 @@ from blade_opt.backends.base import Backend
 from blade_opt.backends.tensorrt.library import load_library
 from blade_opt.config import Config
 from blade_opt.errors import summarize
-from blade_opt.plan import Fallback, Reason
+from blade_opt.plan import Fallback, Placement, Reason
 from blade_opt.saving.archive import SavedFileError, digest
 from blade_opt.saving.cache import Store, default_folder
 from blade_opt.saving.files import MALFORMED, Input, Output
@@ -25,8 +25,9 @@ _PASSING = (Reason.BUILD_FAILED, Reason.OUT_OF_TIME, Reason.DISAGREES, Reason.NO
 Made = TypeVar("Made")
 
 
-def is_lasting(fallbacks: Iterable[Fallback]) -> bool:
-    return not any(each.reason in _PASSING for each in fallbacks)
+def is_lasting(fallbacks: Iterable[Fallback], placements: Iterable[Placement]) -> bool:
+    passing = any(each.reason in _PASSING for each in fallbacks)
+    return not passing and not any(each.in_doubt for each in placements)
 
 
 @dataclass

@@ -16,15 +16,12 @@ from blade_opt.pipeline.building import Inputs, Part
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.forms import Forms
 from blade_opt.pipeline.layouts import Draft, torch_layout
+from blade_opt.pipeline.racing import settle, typical_milliseconds
 from blade_opt.plan import Placement, Reason
 from blade_opt.runtime.cuda_graphs import GraphStore
 from blade_opt.runtime.session import Miss
 from blade_opt.runtime.stretch import Layout, Stretch
-from blade_opt.timing import Schedule, percentile, race
 
-_SCHEDULE = Schedule(iterations=3, warmup=1, duration=0.03)
-_CLOSE_RACE = Schedule(iterations=6, warmup=0, duration=0.1)
-_CLOSE = 1.15  # rivals within this ratio are timed again, for longer
 _MARGIN = 1.01  # a later candidate must win by this much, so noise does not pick among equals
 _MAX_TIMED_SHAPES = 6
 _FAILURES = (Reason.BUILD_FAILED, Reason.DISAGREES)
@@ -141,7 +138,7 @@ def _is_worth_trying(
 
     def milliseconds(layout: Layout, pick: Callable[..., Shapes]) -> float:
         run = partial(layout, *timed[pick(timed, key=volume)])
-        return _typical(race({layout.backend: run}, context.device, _SCHEDULE)[layout.backend])
+        return typical_milliseconds(layout.backend, run, context)
 
     least = _WORTH_COMPILING_MILLISECONDS[context.device.type]
     if milliseconds(known[0], max) < max(
@@ -168,11 +165,6 @@ def _checked(layout: Layout, form: Part, part: Part, context: Context) -> Layout
     return layout
 
 
-def _typical(timings: list[float]) -> float:
-    """Other work on the machine only ever adds time, so a low rank is steadier than the median."""
-    return percentile(timings, 10)
-
-
 def _fastest(
     name: str, rivals: list[Layout], inputs: Inputs, replays: bool, context: Context
 ) -> Layout:
@@ -184,16 +176,10 @@ def _fastest(
             )
         except Miss as miss:
             context.session.plan.note(f"{name}: {layout.backend} was not timed: {summarize(miss)}")
-    timings = race(runs, context.device, _SCHEDULE)
-    best = min(map(_typical, timings.values()))
-    close = {key: run for key, run in runs.items() if _typical(timings[key]) <= best * _CLOSE}
-    if len(close) > 1:
-        for key, more in race(close, context.device, _CLOSE_RACE).items():
-            timings[key] += more
-    times = {key: _typical(each) for key, each in timings.items()}
+    times, in_doubt = settle(runs, context)
     chosen = next(key for key, time in times.items() if time <= min(times.values()) * _MARGIN)
     shapes = [list(shape) for shape in shapes_of(inputs)]
-    context.session.plan.placements.append(Placement(name, shapes, times, chosen))
+    context.session.plan.placements.append(Placement(name, shapes, times, chosen, in_doubt))
     return next(layout for layout in rivals if layout.backend == chosen)
 
 

@@ -111,12 +111,12 @@ def answer(function, tensors):
         return type(error)
 
 
-def try_sample(op, sample, other, device, outcome, label):
+def try_sample(op, sample, other, backend, outcome, label):
     module, own = Applied(op, sample), tensors_of(sample)
     if isinstance(answer(module, own), type) or not own:
         return
     outcome.samples += 1
-    fast = blade_opt.optimize(module, own, backend=BACKENDS[device], cache_limit=0)
+    fast = blade_opt.optimize(module, own, backend=backend, cache_limit=0)
     has_engines = bool(blade_opt.report(fast).to_dict()["clusters"])
     for index, (what, tensors) in enumerate(variations(op, sample, other)):
         if index > 0 and not has_engines:  # rare values could only test Torch against itself
@@ -131,7 +131,7 @@ def try_sample(op, sample, other, device, outcome, label):
         outcome.in_engine = sorted({*outcome.in_engine, label.split()[0]})
 
 
-def try_operator(op, device, per_dtype):
+def try_operator(op, device, per_dtype, backend=None):
     outcome = Outcome(op.full_name)
     for dtype in filter(op.supported_dtypes(device).__contains__, DTYPES):
         drawn = []
@@ -143,7 +143,7 @@ def try_operator(op, device, per_dtype):
         for index, pair in random.Random(op.full_name).sample(pairs, min(count, len(pairs))):
             label = f"{str(dtype).removeprefix('torch.')} sample {index}"
             try:
-                try_sample(op, *pair, device, outcome, label)
+                try_sample(op, *pair, backend or BACKENDS[device], outcome, label)
             except Exception:
                 outcome.faults.append(f"{label} crashed: {traceback.format_exc(limit=-3)}")
     return outcome
@@ -182,6 +182,7 @@ def main():
         "results", type=Path, help="gets one line per operator; a second run resumes"
     )
     parser.add_argument("--device", default="cpu", choices=BACKENDS)
+    parser.add_argument("--backend", help="in place of the ONNX one; give it results of its own")
     parser.add_argument("--samples", type=int, default=10**6, help="per operator in float32")
     parser.add_argument("--part", default="0/1", help="such as 2/8, to share the work")
     parser.add_argument("--only", nargs="*", help="operators by name")
@@ -197,7 +198,7 @@ def main():
     rows = map(json.loads, options.results.read_text().splitlines())
     faults, done = 0, {row["name"] for row in rows if row["device"] == options.device}
     for op in (op for op in chosen[part::parts] if op.full_name not in done):
-        outcome = try_operator(op, options.device, options.samples)
+        outcome = try_operator(op, options.device, options.samples, options.backend)
         with options.results.open("a") as file:
             print(json.dumps({"device": options.device, **asdict(outcome)}), file=file)
         for fault in outcome.faults:

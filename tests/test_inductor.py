@@ -94,6 +94,7 @@ def test_linear_resizing_keeps_an_infinity(mode, wanted, device, randn):
 UNFAITHFUL = {
     "remainder": (lambda x: 3 % x, -torch.inf),
     "adaptive_max_pool": (lambda x: F.adaptive_max_pool1d(x, 4, return_indices=True), torch.nan),
+    "var_mean": (lambda x: torch.var_mean(x, 1), torch.inf),
     "margin": (lambda x: F.multi_margin_loss(x, x.new_zeros(4).long()), torch.nan),
 }
 
@@ -109,6 +110,7 @@ def test_ops_that_it_would_get_wrong_on_rare_values(name, device, randn):
 
 OUT_OF_RANGE = {
     **{name: REJECTED[name] for name in ("max_unpool", "bce")},
+    "repeats": lambda table, i: table[:2].repeat_interleave(i, 0, output_size=3),
     "index_reduce": lambda table, i: table.index_reduce(0, i, table[:2], "mean"),
 }
 
@@ -118,6 +120,6 @@ OUT_OF_RANGE = {
 def test_a_value_out_of_range_raises(name):
     module = Net(lambda m, i: OUT_OF_RANGE[name](m.a.weight, i) * 2)
     fast = optimize(module, torch.tensor([1, 2]), backend="inductor")
-    check(fast, module, torch.tensor([7, 0]))
+    check(fast, module, torch.tensor([3, 0]))
     with pytest.raises((IndexError, RuntimeError)):
-        fast(torch.tensor([1, -1]))
+        fast(torch.tensor([4, -1]))

@@ -13,10 +13,12 @@ _INDEXING = families(
     "index_copy index_reduce"
 )
 _UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
+_COUNTED = (aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor)
 _DIVIDING = families("floor_divide remainder fmod div")
 _UNFAITHFUL = families(
     "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d multi_margin_loss "
-    "multilabel_margin_loss native_batch_norm native_group_norm"
+    "multilabel_margin_loss native_batch_norm native_group_norm native_layer_norm "
+    "std_mean var_mean"
 )
 
 
@@ -30,7 +32,7 @@ def refusal(node: fx.Node, device: torch.device) -> str | None:
         is_wide = value(node).dtype == torch.float64
         return "it would resize in fp32" if is_wide else refuse_rounded_scales(node)
     if device.type == "cpu":  # there a failed check inside a kernel ends the process
-        if op in _INDEXING:
+        if op in _INDEXING or node.target in _COUNTED:
             return "an index out of range must raise"
         if op in _DIVIDING and not value(node).is_floating_point():
             return "an integer division by zero must raise"

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from blade_opt.backends.onnx.resizing import LINEAR, linear_taps, refuse_rounded_scales
+from blade_opt.backends.onnx.resizing import LINEAR, linear_taps
 from blade_opt.ir.nodes import arguments, aten, calls_in, families, packet, value
 
 _INDEXING = families(
@@ -26,11 +26,9 @@ def refusal(node: fx.Node, device: torch.device) -> str | None:
     op = packet(node)
     if op in _UNCHECKED:
         return "a value out of range must raise"
-    if op in _UNFAITHFUL or (op is aten.remainder and _may_divide_by_infinity(node)):
+    unmended = op in LINEAR and value(node).dtype == torch.float64
+    if op in _UNFAITHFUL or unmended or (op is aten.remainder and _may_divide_by_infinity(node)):
         return "it would treat NaN or infinity differently"
-    if op in LINEAR:
-        is_wide = value(node).dtype == torch.float64
-        return "it would resize in fp32" if is_wide else refuse_rounded_scales(node)
     if device.type == "cpu":  # there a failed check inside a kernel ends the process
         if op in _INDEXING or node.target in _COUNTED:
             return "an index out of range must raise"
@@ -54,10 +52,10 @@ def mend(graph: fx.Graph) -> None:
 
 def _resized(op: Any, given: dict[str, Any]) -> torch.Tensor:
     """Reads each corner straight from the image, which compiles to one pass."""
-    image = next(iter(given.values()))
-    if not image.is_floating_point():
-        return op(*given.values())
-    taps = linear_taps(given)
+    image, plain = next(iter(given.values())), op(*given.values())
+    if not image.is_floating_point() or image.dtype == torch.float64:
+        return plain
+    taps = linear_taps({**given, "output_size": plain.shape[2:]})  # as Torch rounds it
 
     def blended(*at: torch.Tensor) -> torch.Tensor:
         if len(at) == len(taps):

@@ -92,6 +92,19 @@ def test_linear_resizing_keeps_an_infinity(mode, wanted, device, randn):
     assert check(fast, module, x).isinf().any()
 
 
+@pytest.mark.parametrize("wanted", [{"scale_factor": 1.1}, {"size": (5, 9)}], ids=str)
+def test_resizing_that_leaves_a_side_as_it_was(wanted, device, randn):
+    module = Net(lambda m, x: F.interpolate(x, mode="bilinear", **wanted))
+    shapes = {"args.0": {"min": [1, 2, 4, 4]}}
+    samples = [randn(1, 2, 12, 13), randn(1, 2, 30, 31)]
+    fast = optimize(module, samples, device, backend="inductor", shapes=shapes)
+    for sides in ((5, 5), (5, 20), (20, 9), (5, 9)):
+        x = randn(1, 2, *sides)
+        check(fast, module, x)
+        x[0, 0, 2, 2] = torch.inf
+        check(fast, module, x)
+
+
 UNFAITHFUL = {
     "remainder": (lambda x: 3 % x, -torch.inf),
     "adaptive_max_pool": (lambda x: F.adaptive_max_pool1d(x, 4, return_indices=True), torch.nan),
@@ -111,7 +124,7 @@ def test_ops_that_it_would_get_wrong_on_rare_values(name, device, randn):
 
 OUT_OF_RANGE = {
     **{name: REJECTED[name] for name in ("max_unpool", "bce")},
-    "repeats": lambda table, i: table[:2].repeat_interleave(i, 0, output_size=3),
+    "repeats": lambda table, i: table[:2].repeat_interleave(i.abs(), 0, output_size=3),
     "index_reduce": lambda table, i: table.index_reduce(0, i, table[:2], "mean"),
 }
 
@@ -123,4 +136,4 @@ def test_a_value_out_of_range_raises(name):
     fast = optimize(module, torch.tensor([1, 2]), backend="inductor")
     check(fast, module, torch.tensor([3, 0]))
     with pytest.raises((IndexError, RuntimeError)):
-        fast(torch.tensor([4, -1]))
+        fast(torch.tensor([-1, 4]))

@@ -57,7 +57,7 @@ def test_frequent_long_delays_do_not_flip_the_choice(rounds):
         assert min(times, key=times.get) == "onnxruntime" and not in_doubt, seed
 
 
-@pytest.mark.parametrize(("limits", "most"), [({"patience": 3}, 5), ({"seconds_left": 0}, 2)])
+@pytest.mark.parametrize(("limits", "most"), [({"patience": 3}, 5), ({"seconds_left": 0.01}, 2)])
 def test_endless_noise_ends_in_doubt(rounds, limits, most):
     noise = random.Random(0)
     run = rounds(lambda rival, round: noise.uniform(0, 500))

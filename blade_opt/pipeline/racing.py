@@ -71,7 +71,8 @@ def settle(runs: Mapping[str, Run], context: Context) -> tuple[dict[str, float],
         run_again(close)
     for _ in range(_MOST_EXTRA_ROUNDS):
         names, start = rivals(_is_unsettled), time.monotonic()
-        if not names or min(context.patience, context.seconds_left) <= 0:
+        seconds = sum(timings[name].typical for name in names) * _LATER_ROUND.iterations / 1e3
+        if not names or seconds >= min(context.patience, context.seconds_left):
             break
         run_again(names)
         context.patience -= time.monotonic() - start

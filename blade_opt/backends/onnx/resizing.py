@@ -42,16 +42,17 @@ class Taps(NamedTuple):
     near: torch.Tensor
     far: torch.Tensor
     share: torch.Tensor  # of the far one
-    unchanged: torch.Tensor  # whether the whole image keeps its size
+    copies: torch.Tensor | None  # whether the near one is taken as it is
 
     def blend(self, near: torch.Tensor, far: torch.Tensor) -> torch.Tensor:
-        return torch.where(self.unchanged, near, (1 - self.share) * near + self.share * far)
+        blended = (1 - self.share) * near + self.share * far
+        return blended if self.copies is None else torch.where(self.copies, near, blended)
 
 
 def linear_taps(given: dict[str, Any]) -> list[Taps]:
-    """Those of Torch's GPU kernels, so that NaN and infinity spread alike. Empty for a copy."""
+    """Those of Torch's own kernels, so that NaN and infinity spread alike. Empty for a copy."""
     image, sides, sizes, scales = _geometry(given)
-    if all(statically_known_true(side == size) for side, size in zip(sides, sizes)):
+    if not image.is_cpu and all(statically_known_true(a == b) for a, b in zip(sides, sizes)):
         return []
     options: dict[str, Any] = {"dtype": torch.float32, "device": image.device}
     old, new = ([torch.full((), n, **options) for n in each] for each in (sides, sizes))
@@ -64,10 +65,15 @@ def linear_taps(given: dict[str, Any]) -> list[Taps]:
             places = (
                 (steps + 0.5) * (1 / scale if scale else old[index] / new[index]) - 0.5
             ).relu()
+        # Whatever the scale, a GPU copies an image that keeps its size, and a CPU each such side.
+        kept = old[index] == new[index] if image.is_cpu else unchanged
+        if scale and 1 < scale < 2:
+            places = torch.where(kept, steps, places)
         low = torch.where(places < last, places.floor(), last)
         high = torch.where(low < last, low + 1, low)
+        high = torch.where(kept, low, high) if image.is_cpu else high
         share = (places - low)[(..., *[None] * (len(sides) - 1 - index))]
-        taps.append(Taps(low.long(), high.long(), share, unchanged))
+        taps.append(Taps(low.long(), high.long(), share, None if image.is_cpu else unchanged))
     return taps
 
 

@@ -77,8 +77,8 @@ class TensorRT(OnnxBackend):
             with self._compiling:
                 engine = TensorRTEngine(self._library, plan, profiles, self.device)
                 engine.prepare(self._kernels.get(kind, b""))  # repeated layers share their kernels
+                if kind not in self._kernels and len(profiles) == 1:  # not shown safe with several
+                    self._kernels[kind] = engine.compiled_kernels()
         except Miss as error:
             raise BuildError(str(error)) from error
-        if kind not in self._kernels and len(profiles) == 1:  # not shown safe with several
-            self._kernels[kind] = engine.compiled_kernels()
         return engine

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from blade_opt.backends.onnx.differences import DIVISIONS, UNCHECKED
 from blade_opt.backends.onnx.resizing import LINEAR, linear_taps
 from blade_opt.ir.nodes import arguments, aten, calls_in, families, packet, value
 
@@ -12,9 +13,7 @@ _INDEXING = families(
     "embedding index gather index_select index_put scatter scatter_add scatter_reduce index_add "
     "index_copy index_reduce"
 )
-_UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
 _COUNTED = (aten.repeat_interleave.Tensor, aten.repeat_interleave.self_Tensor)
-_DIVIDING = families("floor_divide remainder fmod div")
 _UNFAITHFUL = families(
     "adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d multi_margin_loss "
     "multilabel_margin_loss native_batch_norm native_group_norm native_layer_norm "
@@ -24,7 +23,7 @@ _UNFAITHFUL = families(
 
 def refusal(node: fx.Node, device: torch.device) -> str | None:
     op = packet(node)
-    if op in _UNCHECKED:
+    if op in UNCHECKED:
         return "a value out of range must raise"
     unmended = op in LINEAR and value(node).dtype == torch.float64
     if op in _UNFAITHFUL or unmended or (op is aten.remainder and _may_divide_by_infinity(node)):
@@ -32,7 +31,7 @@ def refusal(node: fx.Node, device: torch.device) -> str | None:
     if device.type == "cpu":  # there a failed check inside a kernel ends the process
         if op in _INDEXING or node.target in _COUNTED:
             return "an index out of range must raise"
-        if op in _DIVIDING and not value(node).is_floating_point():
+        if op in DIVISIONS and not value(node).is_floating_point():
             return "an integer division by zero must raise"
     return None
 

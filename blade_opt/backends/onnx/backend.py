@@ -1,9 +1,7 @@
 """What the backends that read ONNX have in common."""
 
-import tempfile
 from abc import abstractmethod
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
 
@@ -55,8 +53,8 @@ class OnnxBackend(Backend):
     def _ask(self, node: fx.Node) -> str | None:
         try:
             model = self.convert(extract_alone(node, self.device).graph)
-            with tempfile.TemporaryDirectory() as folder:
-                self.parse(model.write(Path(folder, "op.onnx")))
+            with model.on_disk("op") as path:
+                self.parse(path)
         except BuildError as error:
             return str(error)
         return None
@@ -69,14 +67,8 @@ class OnnxBackend(Backend):
 
     def build(self, job: Job) -> Engine:
         model = self.convert(job.graph)
-        with written(model, job) as path:
+        with model.on_disk(job.name, job.dump) as path:
             return with_source(self.build_model(path, job), model, job)
-
-
-@contextmanager
-def written(model: OnnxModel, job: Job) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        yield model.write(Path(job.dump or folder, f"{job.name}.onnx"))
 
 
 def with_source(engine: Engine, model: OnnxModel, job: Job) -> Engine:

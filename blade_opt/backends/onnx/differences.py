@@ -31,10 +31,10 @@ _UNFAITHFUL = families(
 )
 _TAKE_AN_INDEX = families("gather index_select scatter scatter_add scatter_reduce index_copy")
 _TAKE_A_CLASS = families("cross_entropy_loss nll_loss nll_loss_nd nll_loss2d nll_loss_forward")
-_UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
+UNCHECKED = families("binary_cross_entropy max_unpool2d max_unpool3d")
 _MEAN_POOLS = families("avg_pool1d avg_pool2d avg_pool3d")
 _NEAREST_REFLECTED = (1, 2)  # as `grid_sampler` numbers its modes
-_DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
+DIVISIONS = (aten.floor_divide, aten.remainder, aten.fmod, aten.div)
 
 
 def _call(op: Any, given: dict[str, Any]) -> Any:
@@ -182,7 +182,7 @@ def _sign_of_zero_too(op: Any, given: dict[str, Any]) -> Any:
 
 def _refuse_unchecked(node: fx.Node) -> str | None:
     into_scalar = packet(node) in _TAKE_AN_INDEX and not value(node.args[0]).dim()
-    checks = into_scalar or packet(node) in _UNCHECKED
+    checks = into_scalar or packet(node) in UNCHECKED
     return "a value out of range must raise" if checks else None
 
 
@@ -205,7 +205,7 @@ def _refuse_integer_arithmetic(node: fx.Node) -> str | None:
     fakes = tensors_in(value(node))
     if not fakes or fakes[0].is_floating_point() or fakes[0].dtype == torch.bool:
         return None
-    if packet(node) in _DIVISIONS:
+    if packet(node) in DIVISIONS:
         divisor: Any = node.args[1]
         if is_constant(divisor):
             divisor = divisor.meta["tensor"].all().item()

@@ -1,5 +1,8 @@
 """Cleaning up a converted cluster and writing it to disk, where size is no limit."""
 
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,6 +29,11 @@ _GRID_SAMPLE_MODES = {"bilinear": "linear", "bicubic": "cubic"}  # renamed in op
 class OnnxModel:
     proto: onnx.ModelProto  # without the weights
     weights: dict[str, torch.Tensor]
+
+    @contextmanager
+    def on_disk(self, name: str, kept_in: Path | None = None) -> Iterator[Path]:
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            yield self.write(Path(kept_in or folder, f"{name}.onnx"))
 
     def write(self, path: Path) -> Path:
         """Writes the graph to `path`, and large weights to a file beside it."""

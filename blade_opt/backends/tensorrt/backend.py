@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from blade_opt.backends.base import BackendUnavailableError, BuildError, Job
-from blade_opt.backends.onnx.backend import OnnxBackend, with_source, written
+from blade_opt.backends.onnx.backend import OnnxBackend, with_source
 from blade_opt.backends.onnx.differences import TENSORRT
 from blade_opt.backends.tensorrt.builder import Builder, profiles_for
 from blade_opt.backends.tensorrt.engine import TensorRTEngine
@@ -51,7 +51,7 @@ class TensorRT(OnnxBackend):
         torch.cuda.current_stream(self.device).synchronize()  # the worker has another
 
         def build() -> Any:
-            with written(model, job) as path:
+            with model.on_disk(job.name, job.dump) as path:
                 return self._plan(path, job)
 
         self._worker = self._worker or ThreadPoolExecutor(1)

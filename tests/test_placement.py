@@ -15,7 +15,7 @@ from blade_opt.backends.base import Backend, BuildError
 from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.backends.onnxruntime import OnnxRuntime
 from blade_opt.cli import app
-from blade_opt.pipeline import candidates
+from blade_opt.pipeline import candidates, regions
 from blade_opt.pipeline.context import Context
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
@@ -156,6 +156,21 @@ def test_no_time_leaves_a_working_module():
     fast = optimize(module, torch.randn(2, 8), time_budget=0)
     check(fast, module, torch.randn(2, 8), engines=None)
     assert left_in_torch(fast) == {"aten::linear": "out_of_time"}
+
+
+def test_no_time_ends_tracing(monkeypatch):
+    traced, export = [], regions.export
+    monkeypatch.setattr(regions, "export", lambda *args: traced.append(args) or export(*args))
+    plain, branching = nn.Linear(8, 8).eval(), Net(lambda m, x: m.a(x) if x.sum() > 0 else m.b(x))
+    for module, left in ((plain, "aten::linear"), (branching, "Linear.forward")):
+        traced.clear()
+        fast = optimize(module, [torch.randn(1, 8), torch.randn(4, 8)], time_budget=0)
+        check(fast, module, torch.randn(4, 8), engines=None)
+        assert len(traced) == 1 and left_in_torch(fast)[left] == "out_of_time"
+    traced.clear()
+    script = optimize(torch.jit.script(plain), torch.randn(4, 8), time_budget=0)
+    check(script, plain, torch.randn(4, 8), engines=None)
+    assert not traced and left_in_torch(script) == {"aten::linear": "out_of_time"}
 
 
 @pytest.mark.gpu

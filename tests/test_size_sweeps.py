@@ -1,9 +1,12 @@
 """Ops whose arithmetic depends on sizes, at many sizes that no sample had."""
 
+import math
+
 import pytest
+import torch
 from torch.nn import functional as F
 
-from tests.support import Net, check, left_in_torch, optimize
+from tests.support import Net, check, engine_calls, left_in_torch, optimize, report
 
 IN_ENGINES = {
     "nearest": lambda x: F.interpolate(x, (14, 22)),
@@ -43,3 +46,51 @@ def test_a_mean_whose_window_overhangs_only_at_sizes_that_no_sample_had(device, 
     module = Net(lambda m, x: F.avg_pool2d(x * 2, 3, 2, 1, ceil_mode=True))
     fast = optimize(module, [randn(2, 2, 9, 9), randn(2, 2, 21, 21)], device)
     check(fast, module, randn(2, 2, 12, 16))
+
+
+def same_padding(size, kernel=3, stride=2):
+    total = max((math.ceil(size / stride) - 1) * stride + kernel - size, 0)
+    return total // 2, total - total // 2
+
+
+def test_same_padding_leaves_the_formula_of_a_size_short(device, randn):
+    formulas = []
+
+    def strided_layers(m, x):
+        for _ in range(3):
+            x = F.pad(x, (*same_padding(x.shape[3]), *same_padding(x.shape[2])))
+            x = F.conv2d(x, m.a.weight.flatten()[:36].view(2, 2, 3, 3), stride=2)
+        if isinstance(x.shape[2], torch.SymInt):
+            formulas.append(str(x.shape[2]))
+        return x
+
+    module = Net(strided_layers)
+    fast = optimize(module, [randn(2, 2, 24, 32), randn(2, 2, 80, 88)], device)
+    assert len(formulas) == 1 and "Max" not in formulas[0] and not left_in_torch(fast)
+    for step in range(0, 57, 11 if device == "cuda" else 1):
+        check(fast, module, randn(2, 2, 24 + step, 88 - step))
+
+
+@pytest.mark.parametrize(
+    "length",
+    [
+        lambda n: min(n, 9000),
+        lambda n: max(n - 8000, 1),
+        lambda n: min(3, n - n // 2 * 2 + 1),
+        lambda n: max(1, 9000 // (n // 4 * 4) + 1),
+    ],
+)
+def test_one_graph_serves_both_sides_of_a_max_or_min(length):
+    module = Net(lambda m, x: m.a(x).sum(0).expand(length(len(x)), 8) * 2)
+    fast = optimize(module, [torch.randn(8, 8), torch.randn(4000, 8), torch.randn(9500, 8)])
+    for rows in (9, 8001, 9001):
+        check(fast, module, torch.randn(rows, 8))
+    assert len(report(fast)["clusters"]) == 1
+
+
+def test_a_size_at_which_the_other_side_of_a_max_wins_gets_torchs_answer():
+    module = Net(lambda m, x: m.a(x)[: max(3 - (len(x) - 777) * (len(x) - 777), 1)] * 2)
+    fast = optimize(module, [torch.randn(8, 8), torch.randn(1000, 8)])
+    for rows in (775, 776, 777, 778):
+        check(fast, module, torch.randn(rows, 8), engines=None)
+    assert engine_calls(fast)

@@ -20,6 +20,7 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from blade_opt.capture.detectors import wrapped_in_torchvision
+from blade_opt.capture.extremes import EXTREMES, winner
 from blade_opt.capture.pooling import max_pool1d
 from blade_opt.capture.transformer_layers import (
     encoder_layer,
@@ -93,6 +94,8 @@ class _Substituting(TorchFunctionMode):
         family, result = getattr(func, "overloadpacket", func), NotImplemented
         if family in _POOLS_IN_1D:
             result = max_pool1d(*args, **(kwargs or {}))
+        elif func in EXTREMES:
+            result = winner(func, *args)
         elif family in _SUBSTITUTES and not kwargs:
             result = _SUBSTITUTES[family](*args)
         result = func(*args, **(kwargs or {})) if result is NotImplemented else result

@@ -58,6 +58,9 @@ class ModuleRoute:
         if path and context.excludes_module(path):
             self._settled[module] = None
             self._list(module, Reason.EXCLUDED_MODULE, "", None)
+        elif path and context.seconds_left <= 0:
+            self._settled[module] = None
+            self._list(module, Reason.OUT_OF_TIME, "", None)
         elif isinstance(module, torch.jit.ScriptModule):
             self._settled[module] = optimize_script(frozen_copy(module), observed, context, path)
         elif obstacle := self._obstacle(module):

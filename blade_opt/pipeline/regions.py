@@ -64,6 +64,10 @@ def _cover(
     def is_covered(shapes: Shapes) -> bool:
         return any(region.admits(shapes) for region in regions)
 
+    def may_trace() -> bool:
+        """Even when time is out, one graph is needed to report what stays in Torch."""
+        return traces < _MAX_TRACES and (not regions or context.seconds_left > 0)
+
     def add(call: Call, shapes: Shapes) -> bool:
         """False if the module refuses these shapes, which no sample had."""
         try:
@@ -84,12 +88,12 @@ def _cover(
 
     for call, shapes in _points(group, axes):
         wanted = shapes == call.shapes or not captured.partial
-        if wanted and traces < _MAX_TRACES and not is_covered(shapes):
+        if wanted and may_trace() and not is_covered(shapes):
             traces += 1
             add(call, shapes)
     inner = list(_inner_points(group))
     gaps = [shapes for shapes in inner if not is_covered(shapes)]
-    if not captured.partial and 2 * len(gaps) > len(inner):
+    if not captured.partial and 2 * len(gaps) > len(inner) and context.seconds_left > 0:
         captured.partial = add(group.examples[0].call, gaps[0])
     return _with_samples(regions, group)[: MAX_REGIONS - len(captured.regions)]
 

@@ -99,6 +99,8 @@ class _ScriptRoute:
     ) -> Dispatcher | tuple[Reason, str]:
         if not calls.groups:
             return Reason.NO_SAMPLE, ""
+        if self.context.seconds_left <= 0:
+            return Reason.OUT_OF_TIME, ""
         function = Interpreter(run.nodes, run.inputs, run.outputs)
         name = f"TorchScript at {run.nodes[0].origin.source or 'the top'}"
         subject = Subject(name, function, interpreter.locate)
@@ -189,6 +191,8 @@ def try_scripting(
 ) -> ScriptedForward | None:
     """A `forward` that runs the module as TorchScript, if that does the same on every sample."""
     if runner.state.written:  # the script would have a copy of the state
+        return None
+    if context.seconds_left <= 0:
         return None
     try:
         script = torch.jit.script(module)

@@ -72,6 +72,25 @@ def test_same_padding_leaves_the_formula_of_a_size_short(device, randn):
 
 
 @pytest.mark.parametrize(
+    ("amount", "is_short"),
+    [(lambda n: (7 - n % 7) % 7, True), (lambda n: n % 2, True), (lambda n: n % 3, False)],
+)
+def test_padding_up_to_a_multiple_leaves_no_remainder_in_a_size(amount, is_short, device, randn):
+    formulas = []
+
+    def padded(m, x):
+        x = F.pad(m.a(x), (0, 0, 0, amount(x.shape[1])), value=2.0)
+        formulas.extend([str(x.shape[1])] * isinstance(x.shape[1], torch.SymInt))
+        return m.b(x)
+
+    module = Net(padded)
+    fast = optimize(module, [randn(2, 10, 8), randn(2, 40, 8)], device)
+    assert ("Mod" not in formulas[0]) == is_short and not left_in_torch(fast)
+    for length in range(10, 41, 11 if device == "cuda" else 1):
+        check(fast, module, randn(2, length, 8))
+
+
+@pytest.mark.parametrize(
     "length",
     [
         lambda n: min(n, 9000),

@@ -20,8 +20,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from blade_opt.capture.detectors import wrapped_in_torchvision
-from blade_opt.capture.extremes import EXTREMES, winner
 from blade_opt.capture.pooling import max_pool1d
+from blade_opt.capture.short_sizes import up_to_multiples, winner
 from blade_opt.capture.transformer_layers import (
     encoder_layer,
     multi_head_attention,
@@ -79,6 +79,7 @@ _SUBSTITUTES = {
 
 
 _POOLS_IN_1D = (F.max_pool1d, torch.max_pool1d, torch.ops.aten.max_pool1d)
+_PADS = (F.pad, torch.ops.aten.pad, torch.ops.aten.constant_pad_nd)
 _READ_STRIDES = (Tensor.is_contiguous, Tensor.stride, Tensor.storage_offset, Tensor.dim_order)
 
 
@@ -94,8 +95,10 @@ class _Substituting(TorchFunctionMode):
         family, result = getattr(func, "overloadpacket", func), NotImplemented
         if family in _POOLS_IN_1D:
             result = max_pool1d(*args, **(kwargs or {}))
-        elif func in EXTREMES:
+        elif func in (torch.sym_max, torch.sym_min):
             result = winner(func, *args)
+        elif family in _PADS and len(args) > 1:
+            args = (args[0], up_to_multiples(args[0].shape, args[1]), *args[2:])
         elif family in _SUBSTITUTES and not kwargs:
             result = _SUBSTITUTES[family](*args)
         result = func(*args, **(kwargs or {})) if result is NotImplemented else result

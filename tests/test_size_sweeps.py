@@ -113,3 +113,53 @@ def test_a_size_at_which_the_other_side_of_a_max_wins_gets_torchs_answer():
     for rows in (775, 776, 777, 778):
         check(fast, module, torch.randn(rows, 8), engines=None)
     assert engine_calls(fast)
+
+
+def crop_of_padded(x):
+    padded = F.pad(x, (0, 0, 0, (4 - x.shape[1] % 4) % 4))
+    return padded, padded[:, : x.shape[1]].contiguous()
+
+
+@pytest.mark.parametrize("scripted", [False, True])
+def test_one_graph_serves_sizes_at_which_a_crop_takes_all(scripted, device, randn):
+    class Cropping(Net):
+        def forward(self, x):
+            return self.b(crop_of_padded(self.a(x))[1])
+
+    module = Cropping(None).to(device)
+    given = torch.jit.script(module) if scripted else module
+    fast = optimize(given, [randn(2, 9, 8), randn(2, 21, 8)], device)
+    for length in (10, 12, 16):
+        check(fast, module, randn(2, length, 8))
+
+
+def written(target, other):
+    target[..., 1:] += 1
+    return other
+
+
+TELLS_A_COPY = {
+    "asks": lambda crop: crop.contiguous() + crop.is_contiguous(),
+    "asks_of_an_unused_view": lambda crop: (
+        crop[..., :1].expand(crop.shape) + crop[:].is_contiguous()
+    ),
+    "writes_the_source": lambda crop: written(crop, crop.contiguous()),
+    "writes_contiguous": lambda crop: written(crop.contiguous(), crop),
+    "writes_ravel": lambda crop: written(crop.ravel(), crop),
+    "writes_reshape": lambda crop: written(crop.reshape(-1, 8), crop),
+    "writes_to": lambda crop: written(crop.to(memory_format=torch.contiguous_format), crop),
+}
+
+
+@pytest.mark.parametrize("traced_at", [9, 8])
+@pytest.mark.parametrize("name", TELLS_A_COPY)
+def test_code_that_can_tell_a_copy_from_a_crop_gets_torchs_answer(name, traced_at):
+    def body(m, x):
+        padded, _ = crop_of_padded(m.a(x))  # so that Torch's cache answers for the second crop
+        return m.b(TELLS_A_COPY[name](padded[:, : x.shape[1]]))
+
+    module = Net(body)
+    fast = optimize(module, [torch.randn(2, traced_at + more, 8) for more in (0, 12)])
+    for length in (12, 13):
+        check(fast, module, torch.randn(2, length, 8), engines=None)
+    assert engine_calls(fast)

@@ -20,6 +20,7 @@ from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from blade_opt.calls import Call
+from blade_opt.capture.crops import guard_crops_that_matter
 from blade_opt.capture.state import PythonState, host_random_state
 from blade_opt.capture.substitutes import substitutes
 from blade_opt.errors import summarize
@@ -187,6 +188,7 @@ def export(subject: Subject, call: Call, dynamic: Collection[Place], state: set[
     for node, leaf, name in zip(placeholders(graph), leaves, call.names):
         node.meta.setdefault("val", leaf)
         node.meta["label"] = name
+    guard_crops_that_matter(graph, found["reads_strides"])
     fakes = value(placeholders(graph))
     mode = detect_fake_mode([value(node) for node in graph.nodes])
     env = mode.shape_env if mode else None

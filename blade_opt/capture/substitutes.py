@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest import mock
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
+from torch.fx.experimental import proxy_tensor
 from torch.fx.experimental.symbolic_shapes import (
     GuardOnDataDependentSymNode,
     ShapeEnv,
@@ -19,6 +21,7 @@ from torch.fx.experimental.symbolic_shapes import (
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from blade_opt.capture.crops import guard_layout, is_crop, skipping_crops
 from blade_opt.capture.detectors import wrapped_in_torchvision
 from blade_opt.capture.pooling import max_pool1d
 from blade_opt.capture.short_sizes import up_to_multiples, winner
@@ -80,6 +83,7 @@ _SUBSTITUTES = {
 
 _POOLS_IN_1D = (F.max_pool1d, torch.max_pool1d, torch.ops.aten.max_pool1d)
 _PADS = (F.pad, torch.ops.aten.pad, torch.ops.aten.constant_pad_nd)
+_CONTIGUOUS = (Tensor.contiguous, torch.ops.aten.contiguous)
 _READ_STRIDES = (Tensor.is_contiguous, Tensor.stride, Tensor.storage_offset, Tensor.dim_order)
 
 
@@ -90,13 +94,18 @@ class _Substituting(TorchFunctionMode):
         self._seed = torch.initial_seed()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.reads_strides |= func in _READ_STRIDES
+        if func in _READ_STRIDES:
+            self.reads_strides = True
+            guard_layout(args[0])  # now, since the graph may not hold this tensor
         self.reseeds |= torch.initial_seed() != self._seed
         family, result = getattr(func, "overloadpacket", func), NotImplemented
         if family in _POOLS_IN_1D:
             result = max_pool1d(*args, **(kwargs or {}))
         elif func in (torch.sym_max, torch.sym_min):
             result = winner(func, *args)
+        elif family in _CONTIGUOUS and is_crop(args[0], detect_fake_mode()):
+            with args[0].fake_mode.shape_env.suppress_guards():
+                result = func(*args, **(kwargs or {}))
         elif family in _PADS and len(args) > 1:
             args = (args[0], up_to_multiples(args[0].shape, args[1]), *args[2:])
         elif family in _SUBSTITUTES and not kwargs:
@@ -148,6 +157,7 @@ def _wrapped() -> Iterator[tuple[Any, str, Callable[..., Any]]]:
     yield nn.TransformerEncoder, "forward", zeroing_padding
     yield nn.TransformerEncoderLayer, "forward", reading_masks_as_bools
     yield nn.modules.transformer, "_detect_is_causal_mask", trusting_the_hint
+    yield proxy_tensor, "_extract_tensor_metadata", partial(skipping_crops, detect_fake_mode())
     yield from wrapped_in_torchvision()
 
 

@@ -93,6 +93,14 @@ def may_alias(node: fx.Node) -> bool:
     return isinstance(node.target, OpOverload) and node.target.is_view
 
 
+def written_arguments(node: fx.Node) -> list[str]:
+    if not isinstance(node.target, OpOverload):
+        return []
+    given = arguments(node)
+    declared = node.target._schema.arguments
+    return [each.name for each in declared if each.is_write and given[each.name] is not None]
+
+
 def is_computing(node: fx.Node) -> bool:
     """Whether the node works on tensor data, unlike views, size arithmetic and assertions."""
     if node.op != "call_function" or node.target is operator.getitem or node.meta.get("plumbing"):

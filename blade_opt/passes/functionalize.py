@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._ops import OpOverload
 from torch.fx.node import map_arg
 
 from blade_opt.ir.host_ops import emit_layout, on_copies
@@ -26,6 +25,7 @@ from blade_opt.ir.nodes import (
     packet,
     results,
     value,
+    written_arguments,
 )
 from blade_opt.shape_infer.watching import storage_key
 
@@ -51,14 +51,6 @@ class Functional:
 
 def functionalize(graph: fx.Graph) -> Functional:
     return _Functionalizer(graph).run()
-
-
-def _written_arguments(node: fx.Node) -> list[str]:
-    if not isinstance(node.target, OpOverload):
-        return []
-    given = arguments(node)
-    declared = node.target._schema.arguments
-    return [each.name for each in declared if each.is_write and given[each.name] is not None]
 
 
 def _steps(view: fx.Node) -> list[fx.Node]:
@@ -104,7 +96,7 @@ class _Functionalizer:
             raise UnsupportedWriteError(f"{op_name(node)} depends on strides")
         if packet(node) is aten.detach_ or (packet(node) in _DROPOUTS and not is_random(node)):
             self.same[node] = self._resolve(node.args[0])
-        elif written := _written_arguments(node):
+        elif written := written_arguments(node):
             self._write(node, written)
         elif node.target is operator.getitem and node.args[0] in self.same:
             raise UnsupportedWriteError("an op writes to several of its results")

@@ -163,3 +163,10 @@ def test_code_that_can_tell_a_copy_from_a_crop_gets_torchs_answer(name, traced_a
     for length in (12, 13):
         check(fast, module, torch.randn(2, length, 8), engines=None)
     assert engine_calls(fast)
+
+
+def test_padding_by_a_tensor_is_captured_whole():
+    module = Net(lambda m, x: m.b(F.pad(m.a(x), (0, 0, torch.tensor(1), torch.tensor(2)))))
+    fast = optimize(module, [torch.randn(2, 9, 8), torch.randn(2, 21, 8)])
+    check(fast, module, torch.randn(2, 12, 8))
+    assert not left_in_torch(fast)

@@ -37,6 +37,8 @@ def up_to_multiples(shape: Sequence[Any], amounts: Sequence[Any]) -> list[Any]:
     """Padding such as `(7 - x % 7) % 7`, written so that 7 plainly divides the padded size."""
     amounts = list(amounts)
     for size, last in zip(reversed(shape), range(1, len(amounts), 2)):
+        if not isinstance(amounts[last], torch.SymInt) or torch.is_tensor(amounts[last - 1]):
+            continue
         rest = size + amounts[last - 1]
         for remainder in expression(amounts[last]).atoms(Mod, PythonMod):
             if (step := remainder.args[1]).is_Integer and step > 0:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import fx
 from torch._subclasses import FakeTensorMode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 

@@ -74,7 +74,7 @@ def test_inductor_meets_a_new_op_after_many_residual_layers(monkeypatch):
         ("linear", {"size": 7}),
         ("bilinear", {"scale_factor": 2}),
         ("bilinear", {"scale_factor": 2.3}),
-        ("bilinear", {"size": (9, 13), "align_corners": True}),
+        ("bilinear", {"size": (9, 17), "align_corners": True}),  # no weight is almost zero
         ("trilinear", {"size": 11}),
     ],
 )

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import blade_opt
+from blade_opt.kernels.measuring import undisturbed
 from blade_opt.pipeline import candidates, racing
 from blade_opt.saving.cache import default_folder
 from tests.support import check, report
@@ -74,3 +75,16 @@ def test_a_choice_in_doubt_is_reported_and_not_cached(rounds, monkeypatch):
     fast = blade_opt.optimize(module, x)
     check(fast, module, x)
     assert not report(fast)["placements"][0]["in_doubt"] and list(default_folder().rglob("*.entry"))
+
+
+@pytest.mark.parametrize(
+    ("measured", "least"),
+    [
+        ([[101, 100, 300]], 100),
+        ([[410, 300, 350], [100, 390, 100]], 100),
+        ([[410, 300, 350], [500, 200, 600], [700, 800, 900], [150, 950, 990]], 150),
+    ],
+)
+def test_a_kernel_is_timed_until_its_least_time_repeats(measured, least):
+    left = iter(measured)
+    assert undisturbed(left.__next__) == least and not list(left)

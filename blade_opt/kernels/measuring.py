@@ -17,6 +17,7 @@ from blade_opt.shape_infer.watching import storage_key
 from blade_opt.timing import taking_turns
 
 Launch = Callable[[], object]
+_MOST_ROUNDS, _ALIKE = 4, 1.02
 _log = logging.getLogger(__name__)
 
 
@@ -39,12 +40,26 @@ def microseconds(launches: Sequence[Launch], graphs: GraphStore, repeats: int = 
         raise CaptureFailedError from error
     stream = torch.cuda.current_stream(graphs.device)
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
-    with taking_turns(graphs.device):
+
+    def replays() -> list[float]:
         for mark in marks:
             graph.replay()
             mark.record(stream)
         stream.synchronize()
-    return min(a.elapsed_time(b) for a, b in pairwise(marks)) * 1e3
+        return [a.elapsed_time(b) * 1e3 for a, b in pairwise(marks)]
+
+    with taking_turns(graphs.device):
+        return undisturbed(replays)
+
+
+def undisturbed(measure: Callable[[], list[float]]) -> float:
+    """The least time, once a second one confirms it. Delays by other work seldom come out alike."""
+    times: list[float] = []
+    for _ in range(_MOST_ROUNDS):
+        times = sorted(times + measure())
+        if times[1] <= times[0] * _ALIKE:
+            break
+    return times[0]
 
 
 def share_of_other_ops(

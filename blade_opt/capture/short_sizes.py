@@ -4,6 +4,7 @@ A shorter formula is guessed from values at many sizes. Comparing the two then m
 wrong guess only sends a call to Torch.
 """
 
+import logging
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -56,9 +57,9 @@ def _probed(size: Any) -> list[int]:
     formula, draw = expression(size), random.Random(0).randint
     symbols = sorted(formula.free_symbols, key=str)
     spans = [span for n in range(2, _PROBES) for span in ((n, n), (2, 2**n))]
+    points = [{symbol: sympy.Integer(draw(*span)) for symbol in symbols} for span in spans]
     try:
-        return [
-            int(formula.xreplace({s: sympy.Integer(draw(*at)) for s in symbols})) for at in spans
-        ]
+        return [int(formula.xreplace(point)) for point in points]
     except Exception:  # sympy raises all sorts where a formula is undefined
+        logging.getLogger(__name__).debug("%s is left as it is.", formula, exc_info=True)
         return []

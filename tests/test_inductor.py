@@ -92,6 +92,14 @@ def test_linear_resizing_keeps_an_infinity(mode, wanted, device, randn):
     assert check(fast, module, x).isinf().any()
 
 
+def test_aligned_corners_at_ratios_that_round(device, randn):
+    module = Net(lambda m, x: F.interpolate(x, (9, 13), mode="bilinear", align_corners=True))
+    fast = optimize(module, [randn(1, 2, 3, 4), randn(1, 2, 12, 13)], device, backend="inductor")
+    assert not left_in_torch(fast)
+    for side in range(3, 13):
+        check(fast, module, randn(1, 2, side, side + 1))
+
+
 @pytest.mark.parametrize("wanted", [{"scale_factor": 1.1}, {"size": (5, 9)}], ids=str)
 def test_resizing_that_leaves_a_side_as_it_was(wanted, device, randn):
     module = Net(lambda m, x: F.interpolate(x, mode="bilinear", **wanted))

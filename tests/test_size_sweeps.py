@@ -6,7 +6,6 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from blade_opt.compare import TF32_TOLERANCE
 from tests.support import Net, check, engine_calls, left_in_torch, optimize, report
 
 IN_ENGINES = {
@@ -68,7 +67,7 @@ def test_same_padding_leaves_the_formula_of_a_size_short(device, randn):
     module = Net(strided_layers)
     fast = optimize(module, [randn(2, 2, 24, 32), randn(2, 2, 80, 88)], device)
     assert len(formulas) == 1 and "Max" not in formulas[0] and not left_in_torch(fast)
-    tolerance = TF32_TOLERANCE if device == "cuda" else None
+    tolerance = 5e-3 if device == "cuda" else None
     for step in range(0, 57, 11 if device == "cuda" else 1):
         check(fast, module, randn(2, 2, 24 + step, 88 - step), tolerance=tolerance)
 

@@ -24,6 +24,7 @@ import blade_opt
 from benchmarks import models, unet
 from blade_opt.benchmarking.contest import Contest, largest_error, ours, table
 from blade_opt.benchmarking.peers import peers_on
+from blade_opt.capture import torchscript
 from blade_opt.pipeline.progress import quietly
 from blade_opt.runtime.module import session_of
 from blade_opt.timing import Schedule, percentile, race
@@ -63,7 +64,7 @@ def unet_case(batch):
 
 
 def scripted(module, calls):
-    return ours(backend="tensorrt")(torch.jit.script(module), calls)
+    return ours(backend="tensorrt")(torchscript.script(module), calls)
 
 
 # "again" shows the memory of a module alone, since the first one also loads the libraries.

@@ -21,6 +21,7 @@ import blade_opt
 from benchmarks import models
 from benchmarks.real_data import SENTENCES, normalized, photos
 from blade_opt import Sample
+from blade_opt.capture import torchscript
 from blade_opt.compare import compare, relative_error
 from blade_opt.runtime.module import session_of
 
@@ -49,7 +50,7 @@ def detector(name, scripted, pretrained):
         return Sample([photos(first + i, 1, *size)[0] for i, size in enumerate(sizes)])
 
     calls = [call(0, (240, 400)), call(1, (400, 240)), call(2, (300, 300)), call(3, (280, 360))]
-    return torch.jit.script(module) if scripted else module, calls[:3], calls[3:]
+    return torchscript.script(module) if scripted else module, calls[:3], calls[3:]
 
 
 def torchvision_model(make, pretrained):

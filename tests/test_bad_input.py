@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import blade_opt
+from blade_opt.capture import torchscript
 from tests.support import Net, check, optimize, report
 
 X = torch.randn(2, 8)
@@ -17,7 +18,7 @@ X = torch.randn(2, 8)
         (None, {}, "must be one call or many"),
         ([X, (X, X)], {}, r"Sample 1 does not fit forward\(input\)"),
         ({"inptu": X}, {}, "unknown input 'inptu'. Did you mean 'input'"),
-        ([X, X, X[:, :3]], {}, "Sample 2 makes the module raise RuntimeError: mat1"),
+        ([X, X, X[:, :3]], {}, "Sample 2 makes the module raise RuntimeError: .*mat1"),
         ([X, X.to("meta")], {}, "Sample 1 mixes devices: input is on meta"),
         (X, {"tolerence": 1}, "Did you mean 'tolerance'"),
         (X, {"tolerance": -1}, "tolerance must be"),
@@ -48,7 +49,7 @@ def test_not_a_module():
         blade_opt.report(nn.Linear(8, 8))
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script])
 @pytest.mark.parametrize("layer", [nn.Dropout(), nn.BatchNorm1d(8)])
 def test_training_mode_is_refused_where_it_matters(layer, wrap):
     with pytest.raises(blade_opt.BladeError, match=r"\.eval\(\)"):

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from blade_opt.capture import torchscript
 from tests.support import Net, assert_close, check, engine_calls, left_in_torch, optimize, report
 
 
@@ -71,7 +72,7 @@ def by_value(m, x):
     "make",
     [
         ByValue,
-        lambda: torch.jit.script(ByValue()),
+        lambda: torchscript.script(ByValue()),
         lambda: Net(by_value),
         lambda: Net(by_value_in_numpy),
     ],

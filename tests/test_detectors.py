@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from torchvision.ops import boxes as box_ops
 
+from blade_opt.capture import torchscript
 from tests.support import Net, check, engine_ops, left_in_torch, optimize, report
 
 
@@ -125,7 +126,7 @@ def test_recurrent_layers_at_any_batch_and_length(layer, script, device, randn):
             return self.rnn(x)
 
     module = Tagger().eval()
-    module = torch.jit.script(module) if script else module
+    module = torchscript.script(module) if script else module
     fast = optimize(module, [randn(1, 2, 8), randn(5, 9, 8)], device)
     assert not left_in_torch(fast)
     for shape in [(1, 7), (3, 4)]:

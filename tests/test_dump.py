@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 import blade_opt
+from blade_opt.capture import torchscript
 from blade_opt.cli.loading import load_model, load_samples
 from tests.support import check, optimize, report
 
@@ -50,7 +51,7 @@ def test_model_files(kind, tmp_path):
         sizes = ({0: torch.export.Dim.DYNAMIC},)
         torch.export.save(torch.export.export(module, (x,), dynamic_shapes=sizes), path)
     else:
-        torch.jit.save(torch.jit.script(module), path)
+        torchscript.save(torchscript.script(module), path)
     fast = optimize(load_model(str(path)), [x, torch.randn(6, 64)])
     check(fast, module, torch.randn(4, 64))
     assert len(report(fast)["clusters"]) == 1

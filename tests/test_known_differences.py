@@ -47,6 +47,11 @@ def test_nan_and_infinity(name, device, randn):
         check(fast, module, x, engines=None, tolerance=5e-3)
 
 
+def test_the_angle_of_a_signed_zero():
+    module = Net(lambda m, x: x.angle())
+    check(optimize(module, torch.randn(4)), module, torch.tensor([-0.0, 0.0, -INF, -2.0]))
+
+
 def test_attention_on_a_nan():
     module = Net(lambda m, q, x, mask: F.scaled_dot_product_attention(q, x, x, mask).amax(2))
     (q, x), mask, second = torch.randn(2, 1, 2, 4, 8), torch.zeros(4, 4), torch.tensor(1)

@@ -14,6 +14,7 @@ from blade_opt.backends import inductor
 from blade_opt.backends.base import Backend, BuildError
 from blade_opt.backends.fused import Fused, FusedEngine, graph_source
 from blade_opt.backends.onnxruntime import OnnxRuntime
+from blade_opt.capture import torchscript
 from blade_opt.cli import app
 from blade_opt.pipeline import candidates, regions
 from blade_opt.pipeline.context import Context
@@ -40,7 +41,7 @@ def test_the_faster_candidate_is_kept_despite_noise(timings):
 def test_a_slower_engine_is_given_up(scripted, script, timings):
     timings.update(scripted)
     module = nn.Linear(8, 8).eval()
-    fast = blade_opt.optimize(torch.jit.script(module) if script else module, torch.randn(2, 8))
+    fast = blade_opt.optimize(torchscript.script(module) if script else module, torch.randn(2, 8))
     check(fast, module, torch.randn(2, 8), engines=None)
     assert left_in_torch(fast) == {"aten::linear": "slower"} and not report(fast)["clusters"]
 
@@ -168,7 +169,7 @@ def test_no_time_ends_tracing(monkeypatch):
         check(fast, module, torch.randn(4, 8), engines=None)
         assert len(traced) == 1 and left_in_torch(fast)[left] == "out_of_time"
     traced.clear()
-    script = optimize(torch.jit.script(plain), torch.randn(4, 8), time_budget=0)
+    script = optimize(torchscript.script(plain), torch.randn(4, 8), time_budget=0)
     check(script, plain, torch.randn(4, 8), engines=None)
     assert not traced and left_in_torch(script) == {"aten::linear": "out_of_time"}
 
@@ -196,7 +197,7 @@ def test_the_last_race_times_a_replay_though_no_kept_sample_is_hot(monkeypatch):
 
 
 def test_bench_command(tmp_path):
-    torch.jit.save(torch.jit.script(nn.Linear(8, 8).eval()), tmp_path / "model.pt")
+    torchscript.save(torchscript.script(nn.Linear(8, 8).eval()), tmp_path / "model.pt")
     torch.save([torch.randn(2, 8)], tmp_path / "samples.pt")
     given = [
         str(tmp_path / "model.pt"),

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import blade_opt
+from blade_opt.capture import torchscript
 from tests.support import Net, check, optimize, report
 
 
@@ -29,7 +30,7 @@ def test_min_opt_and_max_come_from_the_samples(device, randn):
 
 def test_on_miss_raise_refuses_and_the_next_call_works():
     module = nn.Linear(8, 8).eval()
-    for given in (module, torch.jit.script(module)):
+    for given in (module, torchscript.script(module)):
         fast = optimize(given, torch.randn(2, 8), on_miss="raise")
         with pytest.raises(blade_opt.UnpreparedCallError, match=r"\[3, 8\]"):
             fast(torch.randn(3, 8))

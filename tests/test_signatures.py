@@ -1,8 +1,10 @@
 """The result is called like the module, and answers in the same containers."""
 
 import inspect
+import sys
 from collections import OrderedDict, namedtuple
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import pytest
 import torch
@@ -11,6 +13,9 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import blade_opt
 from tests.support import Net, assert_close, check, engine_calls, left_in_torch, optimize, report
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 Pair = namedtuple("Pair", "first second")
 
@@ -140,3 +145,24 @@ def test_autocast_is_seen_after_a_repeated_call_without_tensors(device):
     assert [fast().dtype for _ in range(3)] == [torch.float32] * 3
     with torch.autocast(device):
         assert_close(fast(), module())
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="annotations are evaluated at once")
+@pytest.mark.parametrize("whole", [True, False])
+def test_annotations_that_only_a_type_checker_can_resolve(whole, tmp_path):
+    class Layer(nn.Linear):
+        def forward(self, x: Tensor) -> Tensor:
+            return super().forward(x).relu()
+
+    class Outer(nn.Sequential):
+        def forward(self, x: Tensor, unused: Tensor | None = None) -> Tensor:
+            return self[0](x if whole else torch.from_numpy(x.numpy() + 1))
+
+    module = Outer(Layer(8, 8)).eval()
+    fast = optimize(module, [torch.randn(2, 8), torch.randn(5, 8)])
+    assert ("Outer.forward" in left_in_torch(fast)) != whole
+    check(fast, module, torch.randn(3, 8))
+    blade_opt.save(fast, tmp_path / "model.blade")
+    check(blade_opt.load(tmp_path / "model.blade", module=module), module, torch.randn(3, 8))
+    if whole:
+        assert blade_opt.export_triton(fast, tmp_path, "model").is_dir()

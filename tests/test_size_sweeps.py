@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
+from blade_opt.capture import torchscript
 from tests.support import Net, check, engine_calls, left_in_torch, optimize, report
 
 IN_ENGINES = {
@@ -128,7 +129,7 @@ def test_one_graph_serves_sizes_at_which_a_crop_takes_all(scripted, device, rand
             return self.b(crop_of_padded(self.a(x))[1])
 
     module = Cropping(None).to(device)
-    given = torch.jit.script(module) if scripted else module
+    given = torchscript.script(module) if scripted else module
     fast = optimize(given, [randn(2, 9, 8), randn(2, 21, 8)], device)
     for length in (10, 12, 16):
         check(fast, module, randn(2, length, 8))

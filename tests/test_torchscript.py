@@ -10,6 +10,7 @@ import torchvision
 from torch import nn
 
 import blade_opt
+from blade_opt.capture import torchscript
 from tests.support import Net, assert_close, check, engine_calls, engine_ops, optimize, report
 
 
@@ -19,15 +20,15 @@ def small_resnet():
 
 def reloaded(module):
     file = io.BytesIO()
-    torch.jit.save(module, file)
+    torchscript.save(module, file)
     file.seek(0)
-    return torch.jit.load(file)
+    return torchscript.load(file)
 
 
 @pytest.mark.parametrize("form", ["scripted", "traced", "loaded"])
 def test_resnet_is_one_engine(form, device, randn):
     eager, x = small_resnet().to(device), randn(1, 3, 32, 32)
-    module = torch.jit.trace(eager, x) if form == "traced" else torch.jit.script(eager)
+    module = torchscript.trace(eager, x) if form == "traced" else torchscript.script(eager)
     module = reloaded(module) if form == "loaded" else module
     fast = optimize(module, [x, randn(4, 3, 32, 32)], device, require_full_compilation=True)
     assert isinstance(fast, torch.jit.ScriptModule)
@@ -58,7 +59,7 @@ class Decoder(nn.Module):
 
 
 def test_decoder_loop_runs_engines_at_unseen_step_counts(device, randn):
-    module = torch.jit.script(Decoder().eval())
+    module = torchscript.script(Decoder().eval())
     fast = optimize(module, [(randn(2, 8), 4), (randn(4, 8), 6)], device)
     for steps in (1, 5, 20):
         before = engine_calls(fast)
@@ -88,7 +89,7 @@ class Containers(nn.Module):
 
 
 def test_lists_changed_on_both_sides_of_a_fallback(device, randn):
-    module = torch.jit.script(Containers().eval())
+    module = torchscript.script(Containers().eval())
     fast = optimize(module, [([randn(2, 8), randn(2, 8)],), ([randn(2, 8)], randn(8))], device)
     for args in [([randn(2, 8), randn(2, 8)],), ([randn(2, 8)], randn(8))]:
         before = engine_calls(fast)
@@ -116,7 +117,7 @@ class Effects(nn.Module):
 
 
 def test_writes_state_views_and_random_ops(device, randn):
-    module = torch.jit.script(Effects().eval())
+    module = torchscript.script(Effects().eval())
     fast = optimize(module, (randn(3, 8), randn(1)), device)
     assert module.calls == 0
     for _ in range(4):
@@ -142,7 +143,7 @@ class Heads(nn.Module):
 @pytest.mark.parametrize("traced", [False, True])
 def test_size_arithmetic_joins_the_engine(traced):
     eager = Heads().eval()
-    module = torch.jit.trace(eager, torch.randn(2, 3, 8)) if traced else torch.jit.script(eager)
+    module = torchscript.trace(eager, torch.randn(2, 3, 8)) if traced else torchscript.script(eager)
     fast = optimize(module, [torch.randn(2, 3, 8), torch.randn(5, 7, 8)])
     assert len(report(fast)["clusters"]) == 1
     check(fast, eager, torch.randn(4, 4, 8))
@@ -152,7 +153,7 @@ def test_size_arithmetic_joins_the_engine(traced):
 def test_exclusions_name_module_and_line(traced):
     eager = nn.Sequential(Heads(), nn.Linear(24, 2)).eval()
     x = torch.randn(2, 3, 8)
-    module = torch.jit.trace(eager, x) if traced else torch.jit.script(eager)
+    module = torchscript.trace(eager, x) if traced else torchscript.script(eager)
     fast = optimize(module, x, torch_executed_modules=["0.a"], torch_executed_ops=["aten::softmax"])
     check(fast, eager, x)
     left = {each["op"]: each for each in report(fast)["fallbacks"]}
@@ -161,7 +162,7 @@ def test_exclusions_name_module_and_line(traced):
 
 
 def test_later_edits_do_not_reach_the_result():
-    module, x = torch.jit.script(nn.Linear(8, 8).eval()), torch.randn(3, 8)
+    module, x = torchscript.script(nn.Linear(8, 8).eval()), torch.randn(3, 8)
     expected = module(x).detach()
     fast = optimize(module, x[:2])
     module.weight.data.zero_()
@@ -171,13 +172,13 @@ def test_later_edits_do_not_reach_the_result():
 
 def test_script_inside_a_python_module_and_optimizing_twice():
     module, x = (
-        nn.Sequential(torch.jit.script(Heads()), nn.Linear(24, 2)).eval(),
+        nn.Sequential(torchscript.script(Heads()), nn.Linear(24, 2)).eval(),
         torch.randn(2, 3, 8),
     )
     fast = optimize(module, x)
     assert len(report(fast)["clusters"]) == 2
     check(optimize(fast, x), module, x)
-    script = torch.jit.script(Heads().eval())
+    script = torchscript.script(Heads().eval())
     check(optimize(optimize(script, x), x), script, x)
 
 
@@ -192,7 +193,7 @@ class Stepping(nn.Module):
 
 
 def raise_inside_a_submodule_with_state():
-    module = torch.jit.script(nn.Sequential(nn.Sequential(Stepping())).eval())
+    module = torchscript.script(nn.Sequential(nn.Sequential(Stepping())).eval())
     fast = optimize(module, torch.randn(2, 4))
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fast(torch.randn(2, 5))
@@ -228,9 +229,9 @@ class Checked(nn.Module):
 @pytest.mark.parametrize("form", ["scripted", "traced"])
 def test_checks_and_size_arithmetic_do_not_split_a_graph(form):
     eager, x = Checked().eval(), torch.randn(2, 4, 8)
-    module = torch.jit.script(eager)
+    module = torchscript.script(eager)
     if form == "traced":
-        module = torch.jit.trace(eager, x, check_trace=False)
+        module = torchscript.trace(eager, x, check_trace=False)
     fast = optimize(module, [x, torch.randn(7, 4, 8)], require_full_compilation=True)
     assert len(report(fast)["clusters"]) == 1
     check(fast, module, torch.randn(5, 4, 8))
@@ -246,7 +247,7 @@ def test_a_script_that_restores_the_gradient_mode():
             torch.set_grad_enabled(before)
             return x
 
-    module = torch.jit.script(Restoring(8, 8).eval())
+    module = torchscript.script(Restoring(8, 8).eval())
     check(optimize(module, torch.randn(2, 8)), module, torch.randn(2, 8))
     assert torch.is_grad_enabled()
 
@@ -257,7 +258,7 @@ def test_a_trace_of_unnamed_arguments_with_a_python_op(tmp_path):
 
     given = tuple(torch.randn(3, 2, 8))
     eager = Net(lambda m, *args: Doubling.apply(sum(map(m.a, args))))
-    module = torch.jit.trace(eager, given, check_trace=False)
+    module = torchscript.trace(eager, given, check_trace=False)
     fast = optimize(module, given)
     check(fast, module, *given[::-1])
     with pytest.raises(blade_opt.BladeError, match="Python function call 'Doubling'"):
@@ -270,6 +271,6 @@ def test_a_script_that_reads_a_tensor_as_a_list():
             first: list[float] = x[0].tolist()
             return x.relu() * first[0]
 
-    module = torch.jit.script(Listing().eval())
+    module = torchscript.script(Listing().eval())
     fast = optimize(module, [torch.randn(2, 8), torch.randn(6, 8)])
     assert_close(fast(x := torch.randn(4, 8)), module(x))

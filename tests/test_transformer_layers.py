@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from blade_opt.capture import torchscript
 from tests.support import Net, check, engine_ops, left_in_torch, optimize
 
 
@@ -59,7 +60,7 @@ def test_a_mask_is_not_read_to_see_if_it_is_causal():
 
 @pytest.mark.parametrize("options", [{"activation": "gelu"}, {"norm_first": True}])
 def test_scripted_encoder(options):
-    module = torch.jit.script(encoder(**options))
+    module = torchscript.script(encoder(**options))
     fast = optimize(module, [padded(2, width=2), padded(6, 3, 6, width=6)])
     assert engine_ops(fast).count("aten::scaled_dot_product_attention") == 2
     check(fast, module, *padded(5, 2))
@@ -76,7 +77,7 @@ def test_scripted_encoder_on_nested_tensors():
         def forward(self, x, padding):
             return self.head(self.encoder(x, src_key_padding_mask=padding))
 
-    module = torch.jit.script(Model().eval())
+    module = torchscript.script(Model().eval())
     fast = optimize(module, [padded(2, width=2)[::2], padded(6, 3, 6, width=6)[::2]])
     check(fast, module, *padded(5, 2)[::2])
 
@@ -93,7 +94,7 @@ def test_scripted_attention(need_weights):
             mixed, weights = self.attention(x, x, x, padding, self.need_weights)
             return mixed, weights if self.need_weights else None
 
-    module = torch.jit.script(Model().eval())
+    module = torchscript.script(Model().eval())
     fast = optimize(module, padded(5, 3)[::2])
     assert "aten::linear" in engine_ops(fast)
     check(fast, module, *padded(1, 4)[::2])

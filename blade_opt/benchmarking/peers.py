@@ -14,6 +14,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from blade_opt.calls import shapes_of
+from blade_opt.capture import torchscript
 from blade_opt.ir.nodes import tensors_in
 from blade_opt.ir.sizes import hull
 from blade_opt.shape_infer.samples import Sample
@@ -74,17 +75,17 @@ def _as_if_capturing() -> Any:
     return mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True)
 
 
-def torchscript(module: nn.Module, calls: Sequence[Sample]) -> Function:
+def frozen_script(module: nn.Module, calls: Sequence[Sample]) -> Function:
     eager(module, calls)
     try:
-        return torch.jit.freeze(torch.jit.script(module))
+        return torchscript.freeze(torchscript.script(module))
     except Exception:  # most models do not script, and their users trace them
         logging.getLogger(__name__).debug("The module is traced instead.", exc_info=True)
         given = {"example_kwarg_inputs": calls[0].kwargs} if calls[0].kwargs else {}
-        traced = torch.jit.trace(
+        traced = torchscript.trace(
             module, calls[0].args or None, strict=False, check_trace=False, **given
         )
-        return torch.jit.freeze(traced)
+        return torchscript.freeze(traced)
 
 
 def torch_compile(module: nn.Module, calls: Sequence[Sample]) -> Function:
@@ -144,7 +145,7 @@ def with_its_cuda_graphs(compiled: Any) -> Function:
 def peers_on(device: torch.device, **tensorrt_options: Any) -> dict[str, Prepare]:
     peers: dict[str, Prepare] = {
         "eager": eager,
-        "TorchScript": torchscript,
+        "TorchScript": frozen_script,
         "torch.compile": torch_compile,
     }
     if device.type == "cuda":

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses import FakeTensorMode
 from torch.fx.passes.shape_prop import _extract_tensor_metadata
 
 from blade_opt.ir.nodes import arguments, may_alias, tensors_in, value, written_arguments
@@ -19,8 +18,8 @@ from blade_opt.shape_infer.watching import storage_key
 guard_layout = _extract_tensor_metadata  # the tracer's summary of a value, which nothing here reads
 
 
-def is_crop(given: Any, mode: FakeTensorMode | None) -> bool:
-    """Whether it is a tensor of this trace, with gaps at the traced sizes."""
+def is_crop(given: Any, mode: object) -> bool:
+    """Whether it is a tensor of this fake mode, with gaps at the traced sizes."""
     if getattr(given, "fake_mode", False) is not mode or given.layout != torch.strided:
         return False
     sizes, strides = (list(map(_hint, each)) for each in (given.shape, given.stride()))
@@ -33,7 +32,7 @@ def _hint(size: Any) -> Any:
     return size.node.hint if isinstance(size, torch.SymInt) else size
 
 
-def skipping_crops(mode: FakeTensorMode | None, guard: Callable[..., Any]) -> Callable[..., Any]:
+def skipping_crops(mode: object, guard: Callable[..., Any]) -> Callable[..., Any]:
     return lambda given: None if is_crop(given, mode) else guard(given)
 
 

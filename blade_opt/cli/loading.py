@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from blade_opt.capture import torchscript
 from blade_opt.errors import BladeError, summarize
 from blade_opt.factories import make_model
 from blade_opt.saving.api import load
 from blade_opt.saving.archive import is_saved_file
+from blade_opt.saving.scripts import is_script_file
 from blade_opt.shape_infer.samples import Sample
 
 _TOKENIZER_OUTPUTS = {
@@ -39,8 +41,8 @@ def _from_file(path: Path) -> nn.Module:
         with zipfile.ZipFile(path) as archive:
             members = {name.partition("/")[2] for name in archive.namelist()}
         with warnings.catch_warnings(action="ignore"):
-            if "constants.pkl" in members:
-                return torch.jit.load(path)
+            if is_script_file(path):
+                return torchscript.load(path)
             if "archive_format" in members:
                 return _Exported(torch.export.load(path))
     except (zipfile.BadZipFile, RuntimeError, OSError) as error:

@@ -20,7 +20,7 @@ _tokens: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakK
 def _stamp(weight: torch.Tensor) -> Any:
     """Equal only while the weight's values cannot have changed. None if that cannot be told."""
     storage = weight.untyped_storage()
-    if torch._C._is_cow_tensor(weight) and (token := _tokens.get(storage)):  # type: ignore[attr-defined]
+    if torch._C._is_cow_tensor(weight) and (token := _tokens.get(storage)):
         return token, weight.storage_offset()
     if not storage.resizable():  # NumPy or a mapped file can write to it behind Torch's back
         return None

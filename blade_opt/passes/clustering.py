@@ -3,11 +3,8 @@
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from enum import Enum, auto
-from typing import TypeVar
 
 import networkx as nx
-
-Node = TypeVar("Node", bound=Hashable)
 
 
 class Role(Enum):
@@ -16,7 +13,7 @@ class Role(Enum):
     EITHER = auto()  # can be repeated on both sides, like arithmetic on sizes
 
 
-def stages(dependencies: nx.DiGraph, roles: Mapping[Node, Role]) -> dict[Node, int]:
+def stages[Node: Hashable](dependencies: nx.DiGraph, roles: Mapping[Node, Role]) -> dict[Node, int]:
     """Numbers the nodes so that no edge goes down: odd inside clusters, even between them.
 
     A node's number is the least that its inputs allow. So nodes with one number form a cluster
@@ -32,7 +29,9 @@ def stages(dependencies: nx.DiGraph, roles: Mapping[Node, Role]) -> dict[Node, i
     return numbers
 
 
-def clusters(numbers: Mapping[Node, int], roles: Mapping[Node, Role]) -> list[list[Node]]:
+def clusters[Node: Hashable](
+    numbers: Mapping[Node, int], roles: Mapping[Node, Role]
+) -> list[list[Node]]:
     """The clusters in the order they run, each in the order of `roles`."""
     members = defaultdict(list)
     for node, role in roles.items():

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -22,7 +22,6 @@ HIT_NOTE = "Engines and timings came from the engine cache."
 _LIBRARIES = ("onnx", "onnx-ir", "onnxscript", "onnx-graphsurgeon", "onnxruntime", "torchvision")
 # Another run may have more memory, more time or other samples.
 _PASSING = (Reason.BUILD_FAILED, Reason.OUT_OF_TIME, Reason.DISAGREES, Reason.NO_SAMPLE)
-Made = TypeVar("Made")
 
 
 def is_lasting(fallbacks: Iterable[Fallback], placements: Iterable[Placement]) -> bool:
@@ -72,7 +71,7 @@ class Entries:
             return None
         return digest(json.dumps([described, encoder.storages.entries]).encode())
 
-    def read(
+    def read[Made](
         self, key: str, weights: Sequence[torch.Tensor], unpack: Callable[[Any, Input], Made]
     ) -> Made | None:
         """What `unpack` makes of the entry. It raises SavedFileError to refuse one."""

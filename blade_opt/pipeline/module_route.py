@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from blade_opt.calls import python_signature
 from blade_opt.capture.export import CaptureError, Subject, definition_of, python_locator
 from blade_opt.capture.snapshot import own_hooks
 from blade_opt.capture.torchscript.freezing import frozen_copy
@@ -30,7 +31,7 @@ Forward = Callable[..., Any]
 def forward_signature(module: nn.Module) -> inspect.Signature:
     if isinstance(module, torch.jit.ScriptModule):
         return signature_of(module)
-    return inspect.signature(module.forward)
+    return python_signature(module.forward)
 
 
 class ModuleRoute:

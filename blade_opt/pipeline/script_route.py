@@ -12,7 +12,8 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from blade_opt.calls import Call, Kind
+from blade_opt.calls import Call, Kind, python_signature
+from blade_opt.capture import torchscript
 from blade_opt.capture.export import CaptureError, Subject
 from blade_opt.capture.state import ModuleState
 from blade_opt.capture.torchscript import interpreter, jit
@@ -195,7 +196,7 @@ def try_scripting(
     if context.seconds_left <= 0:
         return None
     try:
-        script = torch.jit.script(module)
+        script = torchscript.script(module)
     except Exception:  # the compiler raises all sorts; the report has export's cause instead
         logging.getLogger(__name__).debug("The module does not script.", exc_info=True)
         return None
@@ -210,7 +211,7 @@ def try_scripting(
     if not same or jit.has_state(frozen):
         return None
     fast = optimize_script(frozen, observed, context, path)
-    signature = inspect.signature(module.forward)
+    signature = python_signature(module.forward)
     scripted = ScriptedForward(context.session, fast, module.forward, observed.groups, signature)
     context.session.keep_alive.append(scripted)  # for `save`, even if it proves no faster
     return scripted

@@ -10,10 +10,11 @@ from torch import nn
 
 from blade_opt.generation.generator import Generator
 from blade_opt.runtime.module import session_of
-from blade_opt.saving.archive import SavedFileError, replacing
+from blade_opt.saving.archive import SavedFileError, is_saved_file, replacing
 from blade_opt.saving.files import Input, Output, explained
 from blade_opt.saving.modules import needs_module, pack_module, pack_weights, unpack_module
-from blade_opt.saving.script_file import save_with_engines
+from blade_opt.saving.script_file import load_with_engines, save_with_engines
+from blade_opt.saving.scripts import is_script_file
 from blade_opt.saving.weights import matching_copy, record_weights
 
 PathLike = str | os.PathLike[str]
@@ -40,21 +41,28 @@ def load(
 ) -> Any:
     """What `save` wrote, ready to run. The file holds compiled code: load only one you trust.
 
+    It also opens the TorchScript file that an optimized `ScriptModule` wrote of itself.
     `device` defaults to the one that it was saved from, or the CPU where there is no GPU.
     `module` is the original, for calls that only its Python can serve. It is left as it is.
     A warning and the report say if engines had to be rebuilt, or fell back to Torch.
     """
-    with explained(f"load {path}"), Path(path).expanduser().open("rb") as file:
-        source = Input(file, device)
-        if generator := source.section("generator"):
-            fast, notes = _load_generator(generator, source, module)
-        else:
-            fast, notes = _load_module(source, module)
+    with explained(f"load {path}"):
+        fast, notes = _read(Path(path).expanduser(), device, module)
         session_of(fast).warm_up()
         session_of(fast).plan.reset_counters()
     for note in notes:
         warnings.warn(note, stacklevel=2)
     return fast
+
+
+def _read(path: Path, device: Any, module: nn.Module | None) -> tuple[Any, list[str]]:
+    if not is_saved_file(path) and is_script_file(path):
+        return load_with_engines(path, device), []
+    with path.open("rb") as file:
+        source = Input(file, device)
+        if generator := source.section("generator"):
+            return _load_generator(generator, source, module)
+        return _load_module(source, module)
 
 
 def _load_module(source: Input, module: nn.Module | None) -> tuple[Any, list[str]]:

@@ -57,7 +57,7 @@ class Input:
         reader = Reader(file)
         self._manifest = reader.manifest
         self._origin = origin = torch.device(reader.manifest["device"])
-        self.device = _nearest(origin) if device is None else _checked(device)
+        self.device = _nearest(origin) if device is None else checked_device(device)
         moves = dict.fromkeys((str(origin), origin.type), self.device)
         self._decoder = Decoder(reader, moves, given)
         self._unpackers: list[Unpacker] = []
@@ -111,11 +111,11 @@ def _complete(session: Session, notes: list[str]) -> None:
 
 def _nearest(origin: torch.device) -> torch.device:
     if origin.type == "cuda" and origin.index >= torch.cuda.device_count():
-        return _checked("cuda" if torch.cuda.is_available() else "cpu")
+        return checked_device("cuda" if torch.cuda.is_available() else "cpu")
     return origin
 
 
-def _checked(given: Any) -> torch.device:
+def checked_device(given: Any) -> torch.device:
     try:
         device = torch.device(given)
     except (RuntimeError, TypeError) as error:

@@ -1,7 +1,7 @@
-"""Engines inside a file from `torch.jit.save`.
+"""Engines inside a TorchScript file.
 
 Saving adds a saved file of the regions to the graph as a constant, and has each region get its key
-from an op that loads that constant once. So `torch.jit.load` needs only `import blade_opt`.
+from an op that loads that constant once. So Torch's own loader needs only `import blade_opt`.
 """
 
 import io
@@ -16,13 +16,14 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
+from blade_opt.capture import torchscript
 from blade_opt.runtime.module import SESSION_FINDERS
 from blade_opt.runtime.session import Session
-from blade_opt.saving.archive import replacing
-from blade_opt.saving.files import Input, Output, explained
+from blade_opt.saving.archive import SavedFileError, replacing
+from blade_opt.saving.files import Input, Output, checked_device, explained
 from blade_opt.saving.forwards import pack_regions
 from blade_opt.saving.modules import pack_session
-from blade_opt.saving.scripts import region_calls
+from blade_opt.saving.scripts import read_script, region_calls
 from blade_opt.shape_infer.watching import storage_key
 
 _KEY_OP = "blade_opt::saved_key"
@@ -31,9 +32,18 @@ _loading = threading.Lock()
 
 
 def save_with_engines(script: ScriptModule, session: Session) -> None:
-    """Replaces the two methods through which `torch.jit.save` writes this module."""
+    """Replaces the two methods through which Torch writes this module."""
     to_buffer = partial(_to_buffer, script._c, session)
     vars(script).update(save_to_buffer=to_buffer, save=partial(_to_file, to_buffer))
+
+
+def load_with_engines(path: Path, device: Any) -> ScriptModule:
+    if device is None and not torch.cuda.is_available():
+        device = "cpu"
+    script = read_script(path, None if device is None else checked_device(device))
+    if _find_session(script) is None:
+        raise SavedFileError("it is TorchScript without engines, not a file from blade_opt.save")
+    return script
 
 
 def _to_file(to_buffer: Callable[..., bytes], path: Any, **options: Any) -> None:
@@ -43,7 +53,7 @@ def _to_file(to_buffer: Callable[..., bytes], path: Any, **options: Any) -> None
 
 def _to_buffer(native: Any, session: Session, **options: Any) -> bytes:
     # A deep copy would share its graph with the module in use.
-    script = torch.jit.load(io.BytesIO(native.save_to_buffer()))
+    script = torchscript.load(io.BytesIO(native.save_to_buffer()))
     buffer = io.BytesIO()
     output = Output(buffer, session.device)
     output.add("session", pack_session(session))

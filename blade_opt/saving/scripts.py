@@ -3,11 +3,14 @@
 import io
 import zipfile
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import torch
 from torch.jit import ScriptModule
 
+from blade_opt.capture import torchscript
 from blade_opt.capture.torchscript.jit import REGION_OP
 from blade_opt.errors import summarize
 from blade_opt.saving.archive import SavedFileError
@@ -18,7 +21,7 @@ def region_calls(script: Any) -> Iterator[tuple[Any, str]]:
     """Each node that calls a region, with its key."""
     for node in script.graph.findAllNodes(REGION_OP):
         if (key := node.inputsAt(0).toIValue()) is None:
-            raise SavedFileError("it came from torch.jit.load, so keep that file instead")
+            raise SavedFileError("it came from a TorchScript file, so keep that file instead")
         yield node, key
 
 
@@ -44,14 +47,25 @@ def unpack_script(
         for name, data in saved["members"].items():
             archive.writestr(name, data)
     buffer.seek(0)
-    try:
-        script = torch.jit.load(buffer, map_location=device)
-    except RuntimeError as error:
-        raise SavedFileError(f"Torch cannot read its TorchScript: {summarize(error)}") from error
+    script: Any = read_script(buffer, device)
     for node, key in list(region_calls(script)):
         script.graph.setInsertPoint(node)
         node.replaceInput(0, script.graph.insertConstant(keys.get(key, key)))
-    if device is not None:
+    return script
+
+
+def is_script_file(path: Path) -> bool:
+    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
+        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
+    return False
+
+
+def read_script(file: Path | BinaryIO, device: torch.device | None) -> ScriptModule:
+    try:
+        script = torchscript.load(file, map_location=device)
+    except RuntimeError as error:
+        raise SavedFileError(f"Torch cannot read its TorchScript: {summarize(error)}") from error
+    if device is not None and script._c._has_method("forward"):
         _move_device_constants(script.graph, device)
     return script
 

@@ -61,7 +61,9 @@ def _backends(server: Path) -> Path:
     """The package has a stub for each Python version, and leaves it to its user to pick one."""
     stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
     if not stubs.is_dir():
-        raise BladeError(f"nvidia-pytriton has no backend for Python {stubs.name}.")
+        raise BladeError(
+            f"nvidia-pytriton has no backend for Python {stubs.name}. Use 3.12 or 3.13."
+        )
     folder = default_folder() / "triton" / digest(bytes(stubs))[:16] / "python"
     folder.mkdir(parents=True, exist_ok=True)
     for target in (*stubs.iterdir(), *(server / "backends" / "python").iterdir()):

@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 
 import blade_opt
 from blade_opt import debug
+from blade_opt.capture import torchscript
 from blade_opt.debug.__main__ import app
 from tests.debug.support import blocks, convert_tanh_as
 from tests.support import Net, check, engine_ops, optimize, report
@@ -49,7 +50,7 @@ def test_the_command_names_one_wrong_op_among_200(monkeypatch, tmp_path):
     assert f"First op: aten::tanh in 31.activation (test_compare.py:{line})" in done.output
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script])
 def test_the_cluster_at_fault_is_named_among_several(wrap, monkeypatch, device, randn):
     convert_tanh_as(monkeypatch, wrong_beyond_eight)
     module = two_hundred_ops()[28:34].to(device)
@@ -97,7 +98,7 @@ def test_a_call_that_the_module_rejects(tool):
 
 def test_the_profile_command_writes_a_trace(monkeypatch, tmp_path):
     torch.save(torch.randn(4, 8), tmp_path / "samples.pt")
-    torch.jit.save(torch.jit.script(blocks(1)), tmp_path / "model.pt")
+    torchscript.save(torchscript.script(blocks(1)), tmp_path / "model.pt")
     (tmp_path / "blade.yaml").write_text("backend: onnxruntime\n")
     monkeypatch.chdir(tmp_path)
     options = "--inputs samples.pt --config blade.yaml --trace trace.json"

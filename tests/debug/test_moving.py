@@ -11,6 +11,7 @@ from torch import nn
 
 import blade_opt
 from blade_opt import Input
+from blade_opt.capture import torchscript
 from blade_opt.other_tools import ADVICE
 from tests.support import Net, assert_close, check, optimize, report
 
@@ -20,7 +21,7 @@ def ranged(low, usual, high, *rest, **options):
     return Input(**shapes, **options)
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script])
 def test_an_input_gives_the_range(wrap, device, randn):
     module, state = wrap(nn.Linear(8, 8).eval()), torch.get_rng_state()
     fast = optimize(module, ranged(1, 4, 16, 8), device)
@@ -108,10 +109,10 @@ class Labelled(nn.Module):
 
 
 def reloaded(module):
-    return torch.jit.load(io.BytesIO(torch.jit.script(module).save_to_buffer()))
+    return torchscript.load(io.BytesIO(torchscript.script(module).save_to_buffer()))
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script, reloaded])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script, reloaded])
 def test_methods_and_attributes_stay(wrap):
     module, x = wrap(Labelled().eval()), torch.randn(2, 8)
     fast = optimize(module, x)

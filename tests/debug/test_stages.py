@@ -16,6 +16,7 @@ import blade_opt
 from blade_opt import debug
 from blade_opt.backends.base import BuildError
 from blade_opt.backends.onnxruntime import OnnxRuntime
+from blade_opt.capture import torchscript
 from blade_opt.debug import reproduce
 from blade_opt.debug.__main__ import app
 from blade_opt.debug.costs import fallback_costs
@@ -107,7 +108,7 @@ def test_the_ranges_of_an_input_with_two_ranks_can_be_passed_back(tmp_path):
     assert layout(report(again)) == layout(report(first))
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script])
 def test_live_traffic_gives_the_yaml_that_covers_it(wrap, tmp_path, caplog):
     module, samples = wrap(blocks(1)), [torch.randn(2, 4, 8), torch.randn(3, 6, 8)]
     fast = optimize(module, samples)
@@ -150,7 +151,7 @@ def test_endless_new_shapes_are_covered_but_not_all_listed():
     assert len(report(fast)["outside"]) == 256 and "[399, 8]" in report(fast)["covering_yaml"]
 
 
-@pytest.mark.parametrize("wrap", [lambda m: m, torch.jit.script])
+@pytest.mark.parametrize("wrap", [lambda m: m, torchscript.script])
 def test_timing_for_a_dump_does_not_advance_state(wrap, tmp_path):
     class Counting(nn.Module):
         def __init__(self):

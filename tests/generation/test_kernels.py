@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -29,6 +30,19 @@ def test_in_the_interpreter():
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
     assert "passed, 1 skipped" in done.stdout
+
+
+@pytest.fixture(autouse=True)
+def _masks_stay_bool(monkeypatch):
+    """Triton 3.9's interpreter broadcasts a scalar comparison as ints, then refuses that mask."""
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    load = InterpreterBuilder.create_masked_load
+
+    def with_bool_mask(builder, pointers, mask, *rest):
+        return load(builder, pointers, replace(mask, data=mask.data.astype(bool)), *rest)
+
+    monkeypatch.setattr(InterpreterBuilder, "create_masked_load", with_bool_mask)
 
 
 @pytest.fixture(params=[pytest.param(True, marks=runs_kernels), False], ids=["triton", "torch"])

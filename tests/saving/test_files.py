@@ -15,6 +15,7 @@ import torch
 
 import blade_opt
 from blade_opt import SavedFileError
+from blade_opt.capture import torchscript
 from blade_opt.saving import archive, engines, files
 from tests.saving.support import batches, mlp, reloaded
 from tests.support import assert_close, check, engine_calls, optimize, report
@@ -172,7 +173,7 @@ def test_another_processor_rebuilds_unless_told_to_refuse(tmp_path, monkeypatch,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("prepare", [lambda module: module, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda module: module, torchscript.script])
 @pytest.mark.parametrize(("built_on", "device"), [("cuda", "cpu"), ("cpu", "cuda")])
 def test_load_takes_another_kind_of_device(tmp_path, prepare, built_on, device):
     module = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.ReLU()).eval().to(built_on)

@@ -12,6 +12,7 @@ from torch import nn
 
 import blade_opt
 from blade_opt import BladeError, Sample
+from blade_opt.capture import torchscript
 from tests.saving.support import batches, mlp, reloaded, run_python
 from tests.support import Net, assert_close, check, engine_calls, optimize, report
 
@@ -190,7 +191,7 @@ def test_writes_to_inputs_and_sizes_from_data_survive(tmp_path, device, randn):
     check(loaded, module, randn(4, 8), 0.5)
 
 
-@pytest.mark.parametrize("prepare", [lambda module: module, torch.jit.script])
+@pytest.mark.parametrize("prepare", [lambda module: module, torchscript.script])
 def test_each_weight_is_stored_once(tmp_path, prepare):
     module = nn.Sequential(nn.Linear(512, 512), nn.GELU(), nn.Linear(512, 512)).eval()
     fast = optimize(prepare(module), [torch.randn(size, 512) for size in (1, 8)])
@@ -202,7 +203,7 @@ def test_each_weight_is_stored_once(tmp_path, prepare):
 def test_a_script_module_stays_one(tmp_path, device, randn):
     module = Branching().eval().to(device)
     samples = [sign * x.abs() for x in batches(device) for sign in (1, -1)]
-    fast = optimize(torch.jit.script(module), samples, device)
+    fast = optimize(torchscript.script(module), samples, device)
     loaded = reloaded(fast, tmp_path)
     assert isinstance(loaded, torch.jit.ScriptModule)
     check(loaded, module, randn(4, 8))
@@ -210,19 +211,31 @@ def test_a_script_module_stays_one(tmp_path, device, randn):
     del fast
     gc.collect()
     check(loaded, module, randn(40, 8), engines=False)
-    torch.jit.save(loaded, tmp_path / "model.pt")
-    again = torch.jit.load(tmp_path / "model.pt")
+    torchscript.save(loaded, tmp_path / "model.pt")
+    again = torchscript.load(tmp_path / "model.pt")
     for sign in (1, -1, 1, -1):  # TorchScript optimizes the graph on a later call
         check(again, module, sign * randn(4, 8).abs())
 
 
+def test_load_opens_a_torchscript_file_with_engines(tmp_path, device, randn):
+    module = Branching().eval().to(device)
+    samples = [sign * x.abs() for x in batches(device) for sign in (1, -1)]
+    optimize(torchscript.script(module), samples, device).save(tmp_path / "model.pt")
+    check(blade_opt.load(tmp_path / "model.pt"), module, randn(4, 8))
+    on_cpu = blade_opt.load(tmp_path / "model.pt", device="cpu")
+    check(on_cpu, module.cpu(), torch.randn(4, 8), engines=device == "cpu" or None)
+    torchscript.script(module).save(tmp_path / "plain.pt")
+    with pytest.raises(blade_opt.SavedFileError, match="TorchScript without engines"):
+        blade_opt.load(tmp_path / "plain.pt")
+
+
 def test_torch_jit_load_runs_the_engines_in_a_new_process(tmp_path):
     module, x = Branching().eval(), torch.ones(3, 8)
-    fast = optimize(torch.jit.script(module), [x.abs() for x in batches()])
-    torch.jit.save(fast, tmp_path / "model.pt")
+    fast = optimize(torchscript.script(module), [x.abs() for x in batches()])
+    torchscript.save(fast, tmp_path / "model.pt")
     code = """
 import json, torch, blade_opt
-fast = torch.jit.load("model.pt")
+fast = torch.jit._serialization.load("model.pt")
 print(json.dumps([fast(torch.ones(3, 8)).tolist(), blade_opt.report(fast).to_dict()["clusters"]]))
 """
     done = run_python(code, tmp_path)

@@ -6,6 +6,7 @@ from torch import nn
 from typer.testing import CliRunner
 
 import blade_opt
+from blade_opt.capture import torchscript
 from blade_opt.cli import app
 from blade_opt.cli.loading import load_model
 from tests.saving.support import batches
@@ -21,7 +22,7 @@ def run(*arguments):
 def test_from_a_model_file_to_a_repository(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     module = nn.Sequential(nn.Linear(8, 8), nn.GELU()).eval()
-    torch.jit.save(torch.jit.script(module), "model.pt")
+    torchscript.save(torchscript.script(module), "model.pt")
     torch.save(batches(), "samples.pt")
     (tmp_path / "blade.yaml").write_text("backend: onnxruntime\nshapes: {input: {max: [32, 8]}}")
     given = ["model.pt", "--inputs", "samples.pt", "--config", "blade.yaml"]

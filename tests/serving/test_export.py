@@ -6,6 +6,7 @@ from torch import nn
 
 import blade_opt
 from blade_opt import BladeError, export_triton
+from blade_opt.capture import torchscript
 from blade_opt.serving.version import open_service
 from tests.generation.support import BACKENDS, prompts, untrained
 from tests.saving.support import batches, mlp
@@ -20,7 +21,7 @@ def config_of(folder):
 def test_the_config_follows_the_ranges(tmp_path, device):
     module = nn.Sequential(nn.Linear(8, 3)).eval().to(device)
     samples = [torch.randn(rows, length, 8, device=device) for rows, length in ((1, 2), (6, 9))]
-    fast = optimize(torch.jit.script(module), samples, device)
+    fast = optimize(torchscript.script(module), samples, device)
     alone = config_of(export_triton(fast, tmp_path, "alone"))
     assert "max_batch_size: 0" in alone and "dynamic_batching" not in alone
     assert 'name: "input" data_type: TYPE_FP32 dims: [-1, -1, 8]' in alone

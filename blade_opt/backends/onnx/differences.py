@@ -180,6 +180,15 @@ def _sign_of_zero_too(op: Any, given: dict[str, Any]) -> Any:
     return (source < 0) | (1 / source < 0) if source.is_floating_point() else NotImplemented
 
 
+def _angle_of_minus_zero(op: Any, given: dict[str, Any]) -> Any:
+    """It is pi from Torch 2.16 on, and zero in the exporter's form."""
+    source = given["self"]
+    if not source.is_floating_point() or torch.__version__ < "2.16":
+        return NotImplemented
+    angle = _sign_of_zero_too(op, given).to(source.dtype) * math.pi
+    return torch.where(source.isnan(), source, angle)
+
+
 def _refuse_unchecked(node: fx.Node) -> str | None:
     into_scalar = packet(node) in _TAKE_AN_INDEX and not value(node.args[0]).dim()
     checks = into_scalar or packet(node) in UNCHECKED
@@ -267,6 +276,7 @@ ONNX_RUNTIME = Dialect(
         **dict.fromkeys(_TAKE_AN_INDEX, _rejecting_negative("index")),
         **dict.fromkeys(_TAKE_A_CLASS, _rejecting_negative("target")),
         aten.sum: _exact_integer_sum,
+        aten.angle: _angle_of_minus_zero,
     },
     refusals=(*_COMMON_REFUSALS, _refuse_unchecked),
     banned_ops=_COMMON_BANS,

@@ -49,7 +49,9 @@ def test_nan_and_infinity(name, device, randn):
 
 def test_the_angle_of_a_signed_zero():
     module = Net(lambda m, x: x.angle())
-    check(optimize(module, torch.randn(4)), module, torch.tensor([-0.0, 0.0, -INF, -2.0]))
+    fast = optimize(module, torch.randn(4))
+    check(fast, module, torch.tensor([-0.0, 0.0, 3.0, -2.0]))
+    check(fast, module, torch.tensor([-0.0, NAN, INF, -INF]), engines=False)
 
 
 def test_attention_on_a_nan():

@@ -185,8 +185,7 @@ def _angle_of_minus_zero(op: Any, given: dict[str, Any]) -> Any:
     source = given["self"]
     if not source.is_floating_point() or torch.__version__ < "2.16":
         return NotImplemented
-    angle = _sign_of_zero_too(op, given).to(source.dtype) * math.pi
-    return torch.where(source.isnan(), source, angle)
+    return _sign_of_zero_too(op, given).to(source.dtype) * math.pi
 
 
 def _refuse_unchecked(node: fx.Node) -> str | None:

@@ -16,6 +16,7 @@ _BAND = tl.constexpr(8)  # row tiles that run together, so that they share weigh
 
 def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
     """From Hopper on, a kernel starts while the one before it ends; see `wait_for_inputs`."""
+    options.setdefault("enable_fp_fusion", True)  # Triton 3.9 warns that its default will change
     device = args[0].device
     elsewhere = device.type == "cuda" and device.index != torch._C._cuda_getDevice()
     with torch.cuda.device(device) if elsewhere else nullcontext():

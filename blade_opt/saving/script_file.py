@@ -16,7 +16,6 @@ from typing import Any
 import torch
 from torch.jit import ScriptModule
 
-from blade_opt.capture import torchscript
 from blade_opt.runtime.module import SESSION_FINDERS
 from blade_opt.runtime.session import Session
 from blade_opt.saving.archive import SavedFileError, replacing
@@ -53,7 +52,7 @@ def _to_file(to_buffer: Callable[..., bytes], path: Any, **options: Any) -> None
 
 def _to_buffer(native: Any, session: Session, **options: Any) -> bytes:
     # A deep copy would share its graph with the module in use.
-    script = torchscript.load(io.BytesIO(native.save_to_buffer()))
+    script: Any = read_script(io.BytesIO(native.save_to_buffer()), None)
     buffer = io.BytesIO()
     output = Output(buffer, session.device)
     output.add("session", pack_session(session))

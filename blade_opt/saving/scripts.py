@@ -1,6 +1,7 @@
 """TorchScript modules as data, and the keys by which their graphs call regions."""
 
 import io
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import suppress
@@ -62,7 +63,8 @@ def is_script_file(path: Path) -> bool:
 
 def read_script(file: Path | BinaryIO, device: torch.device | None) -> ScriptModule:
     try:
-        script = torchscript.load(file, map_location=device)
+        with warnings.catch_warnings(action="ignore"):  # of a deprecation that is not the user's
+            script = torchscript.load(file, map_location=device)
     except RuntimeError as error:
         raise SavedFileError(f"Torch cannot read its TorchScript: {summarize(error)}") from error
     if device is not None and script._c._has_method("forward"):

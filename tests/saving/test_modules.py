@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import gc
 import json
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -221,7 +222,9 @@ def test_load_opens_a_torchscript_file_with_engines(tmp_path, device, randn):
     module = Branching().eval().to(device)
     samples = [sign * x.abs() for x in batches(device) for sign in (1, -1)]
     optimize(torchscript.script(module), samples, device).save(tmp_path / "model.pt")
-    check(blade_opt.load(tmp_path / "model.pt"), module, randn(4, 8))
+    with warnings.catch_warnings(action="error"):
+        loaded = blade_opt.load(tmp_path / "model.pt")
+    check(loaded, module, randn(4, 8))
     on_cpu = blade_opt.load(tmp_path / "model.pt", device="cpu")
     check(on_cpu, module.cpu(), torch.randn(4, 8), engines=device == "cpu" or None)
     torchscript.script(module).save(tmp_path / "plain.pt")

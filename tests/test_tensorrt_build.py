@@ -3,7 +3,7 @@
 It cannot run an engine here. The same models run on the GPU in the tests marked `gpu`.
 """
 
-import cProfile
+import sys
 from dataclasses import replace
 
 import onnx
@@ -148,9 +148,12 @@ def fixed(*shapes):
 
 def test_a_build_never_calls_back_into_python(sum_of_two):
     builder = Builder(load_library())
-    with cProfile.Profile() as profile:
+    called = set()
+    sys.setprofile(lambda frame, *_: called.add(frame.f_code.co_name))
+    try:
         assert builder.build(sum_of_two, fixed((2,), (2,)), allow_tf32=False).nbytes
-    called = {getattr(entry.code, "co_name", "") for entry in profile.getstats()}
+    finally:
+        sys.setprofile(None)
     assert "build" in called and not called & {"log", "report_error", "num_errors"}
 
 

@@ -55,6 +55,10 @@ def test_model_files(kind, tmp_path):
     fast = optimize(load_model(str(path)), [x, torch.randn(6, 64)])
     check(fast, module, torch.randn(4, 64))
     assert len(report(fast)["clusters"]) == 1
+    weights = next(module.parameters()).detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weights, weights[::-1]))
+    with pytest.raises(blade_opt.BladeError, match=r"model.pt2: it is damaged"):
+        load_model(str(path))
 
 
 def test_files_that_are_not_models_or_samples(tmp_path):

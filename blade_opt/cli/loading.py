@@ -3,19 +3,19 @@
 import importlib
 import pickle
 import warnings
-import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from blade_opt.capture import torchscript
 from blade_opt.errors import BladeError, summarize
 from blade_opt.factories import make_model
 from blade_opt.saving.api import load
-from blade_opt.saving.archive import is_saved_file
-from blade_opt.saving.scripts import is_script_file
+from blade_opt.saving.archive import SavedFileError, is_saved_file
+from blade_opt.saving.files import explained
+from blade_opt.saving.scripts import read_script
+from blade_opt.saving.torch_archives import checked_kind
 from blade_opt.shape_infer.samples import Sample
 
 _TOKENIZER_OUTPUTS = {
@@ -35,18 +35,18 @@ def load_model(name: str) -> nn.Module:
 
 
 def _from_file(path: Path) -> nn.Module:
-    try:
-        if is_saved_file(path):
-            return load(path)
-        with zipfile.ZipFile(path) as archive:
-            members = {name.partition("/")[2] for name in archive.namelist()}
-        with warnings.catch_warnings(action="ignore"):
-            if is_script_file(path):
-                return torchscript.load(path)
-            if "archive_format" in members:
+    with explained(f"read the model {path}"), warnings.catch_warnings(action="ignore"):
+        is_ours = is_saved_file(path)
+        kind = None if is_ours else checked_kind(path)
+        if kind == "torchscript":
+            return read_script(path, None)
+        if kind == "pt2":
+            try:
                 return _Exported(torch.export.load(path))
-    except (zipfile.BadZipFile, RuntimeError, OSError) as error:
-        raise BladeError(f"Cannot read the model {path}: {summarize(error)}") from error
+            except RuntimeError as error:
+                raise SavedFileError(summarize(error)) from error
+    if is_ours:
+        return load(path)
     raise BladeError(
         f"{path} is not a TorchScript file, a .pt2 file or a file from blade_opt.save. "
         "For Python code, write module:factory."

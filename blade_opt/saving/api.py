@@ -14,7 +14,7 @@ from blade_opt.saving.archive import SavedFileError, is_saved_file, replacing
 from blade_opt.saving.files import Input, Output, explained
 from blade_opt.saving.modules import needs_module, pack_module, pack_weights, unpack_module
 from blade_opt.saving.script_file import load_with_engines, save_with_engines
-from blade_opt.saving.scripts import is_script_file
+from blade_opt.saving.torch_archives import checked_kind
 from blade_opt.saving.weights import matching_copy, record_weights
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def load(
 
 
 def _read(path: Path, device: Any, module: nn.Module | None) -> tuple[Any, list[str]]:
-    if not is_saved_file(path) and is_script_file(path):
+    if not is_saved_file(path) and checked_kind(path) == "torchscript":
         return load_with_engines(path, device), []
     with path.open("rb") as file:
         source = Input(file, device)

@@ -4,7 +4,6 @@ import io
 import warnings
 import zipfile
 from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -53,12 +52,6 @@ def unpack_script(
         script.graph.setInsertPoint(node)
         node.replaceInput(0, script.graph.insertConstant(keys.get(key, key)))
     return script
-
-
-def is_script_file(path: Path) -> bool:
-    with suppress(zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
-        return any(name.partition("/")[2] == "constants.pkl" for name in archive.namelist())
-    return False
 
 
 def read_script(file: Path | BinaryIO, device: torch.device | None) -> ScriptModule:

@@ -227,6 +227,11 @@ def test_load_opens_a_torchscript_file_with_engines(tmp_path, device, randn):
     check(loaded, module, randn(4, 8))
     on_cpu = blade_opt.load(tmp_path / "model.pt", device="cpu")
     check(on_cpu, module.cpu(), torch.randn(4, 8), engines=device == "cpu" or None)
+    data = (tmp_path / "model.pt").read_bytes()
+    weights = next(module.parameters()).detach().numpy().tobytes()
+    (tmp_path / "model.pt").write_bytes(data.replace(weights, weights[::-1], 1))
+    with pytest.raises(blade_opt.SavedFileError, match="damaged: the checksum of"):
+        blade_opt.load(tmp_path / "model.pt")
     torchscript.script(module).save(tmp_path / "plain.pt")
     with pytest.raises(blade_opt.SavedFileError, match="TorchScript without engines"):
         blade_opt.load(tmp_path / "plain.pt")

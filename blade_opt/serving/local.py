@@ -16,8 +16,9 @@ from blade_opt.errors import BladeError
 from blade_opt.saving.archive import digest
 from blade_opt.saving.cache import default_folder
 
+_PYTHONS = "3.12 or 3.13"  # that its server can embed
 # Without its dependencies: it would bring in NumPy 1, and none of its Python code is used.
-INSTALL_HINT = "Install it with: pip install --no-deps nvidia-pytriton==0.7.0"
+INSTALL_HINT = f"Install it on Python {_PYTHONS} with: pip install --no-deps nvidia-pytriton==0.7.0"
 _HOST = "127.0.0.1"
 
 
@@ -61,9 +62,7 @@ def _backends(server: Path) -> Path:
     """The package has a stub for each Python version, and leaves it to its user to pick one."""
     stubs = server / "python_backend_stubs" / sysconfig.get_python_version()
     if not stubs.is_dir():
-        raise BladeError(
-            f"nvidia-pytriton has no backend for Python {stubs.name}. Use 3.12 or 3.13."
-        )
+        raise BladeError(f"nvidia-pytriton has no backend for Python {stubs.name}. Use {_PYTHONS}.")
     folder = default_folder() / "triton" / digest(bytes(stubs))[:16] / "python"
     folder.mkdir(parents=True, exist_ok=True)
     for target in (*stubs.iterdir(), *(server / "backends" / "python").iterdir()):

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
@@ -15,15 +14,6 @@ from blade_opt.structure import Leaf, Structure, leaf_names, split, unflatten
 
 Shapes = tuple[Shape, ...]  # one per leaf; an int counts as the shape (value,)
 Autocast = tuple[tuple[str, torch.dtype], ...]
-
-
-def python_signature(function: Callable[..., Any]) -> inspect.Signature:
-    """From Python 3.14, an annotation may name what only a type checker imports."""
-    if sys.version_info < (3, 14):
-        return inspect.signature(function)
-    from annotationlib import Format
-
-    return inspect.signature(function, annotation_format=Format.FORWARDREF)
 
 
 def autocast_state() -> Autocast:

@@ -18,7 +18,7 @@ X = torch.randn(2, 8)
         (None, {}, "must be one call or many"),
         ([X, (X, X)], {}, r"Sample 1 does not fit forward\(input\)"),
         ({"inptu": X}, {}, "unknown input 'inptu'. Did you mean 'input'"),
-        ([X, X, X[:, :3]], {}, "Sample 2 makes the module raise RuntimeError: .*mat1"),
+        ([X, X, X[:, :3]], {}, "Sample 2 makes the module raise RuntimeError: (addmm: )?mat1"),
         ([X, X.to("meta")], {}, "Sample 1 mixes devices: input is on meta"),
         (X, {"tolerence": 1}, "Did you mean 'tolerance'"),
         (X, {"tolerance": -1}, "tolerance must be"),

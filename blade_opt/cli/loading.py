@@ -12,10 +12,10 @@ from torch import nn
 from blade_opt.errors import BladeError, summarize
 from blade_opt.factories import make_model
 from blade_opt.saving.api import load
-from blade_opt.saving.archive import SavedFileError, is_saved_file
+from blade_opt.saving.archive import SavedFileError
+from blade_opt.saving.file_kinds import checked_kind
 from blade_opt.saving.files import explained
 from blade_opt.saving.scripts import read_script
-from blade_opt.saving.torch_archives import checked_kind
 from blade_opt.shape_infer.samples import Sample
 
 _TOKENIZER_OUTPUTS = {
@@ -36,8 +36,7 @@ def load_model(name: str) -> nn.Module:
 
 def _from_file(path: Path) -> nn.Module:
     with explained(f"read the model {path}"), warnings.catch_warnings(action="ignore"):
-        is_ours = is_saved_file(path)
-        kind = None if is_ours else checked_kind(path)
+        kind = checked_kind(path)
         if kind == "torchscript":
             return read_script(path, None)
         if kind == "pt2":
@@ -45,7 +44,7 @@ def _from_file(path: Path) -> nn.Module:
                 return _Exported(torch.export.load(path))
             except RuntimeError as error:
                 raise SavedFileError(summarize(error)) from error
-    if is_ours:
+    if kind == "blade":
         return load(path)
     raise BladeError(
         f"{path} is not a TorchScript file, a .pt2 file or a file from blade_opt.save. "

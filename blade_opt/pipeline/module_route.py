@@ -10,11 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from blade_opt.calls import python_signature
 from blade_opt.capture.export import CaptureError, Subject, definition_of, python_locator
+from blade_opt.capture.signature import forward_signature
 from blade_opt.capture.snapshot import own_hooks
 from blade_opt.capture.torchscript.freezing import frozen_copy
-from blade_opt.capture.torchscript.jit import signature_of
 from blade_opt.pipeline.context import Context
 from blade_opt.pipeline.regions import Captured, capture
 from blade_opt.pipeline.running import Runner
@@ -26,12 +25,6 @@ from blade_opt.shape_infer.observed import Observed
 from blade_opt.shape_infer.probing import Recorder, record_inside
 
 Forward = Callable[..., Any]
-
-
-def forward_signature(module: nn.Module) -> inspect.Signature:
-    if isinstance(module, torch.jit.ScriptModule):
-        return signature_of(module)
-    return python_signature(module.forward)
 
 
 class ModuleRoute:

@@ -16,6 +16,7 @@ from torch.jit import ScriptModule
 
 from blade_opt.calls import autocast_as
 from blade_opt.capture.pooling import pools_of_any_size
+from blade_opt.capture.signature import forward_signature
 from blade_opt.capture.snapshot import own_hooks, snapshot
 from blade_opt.capture.state import ModuleState, same_randomness
 from blade_opt.capture.torchscript import jit
@@ -25,7 +26,7 @@ from blade_opt.errors import BladeError, ConfigError, suggest, summarize
 from blade_opt.pipeline import describing, finishing
 from blade_opt.pipeline.candidates import choose_backends
 from blade_opt.pipeline.context import Context
-from blade_opt.pipeline.module_route import ModuleRoute, entry_for, forward_signature
+from blade_opt.pipeline.module_route import ModuleRoute, entry_for
 from blade_opt.pipeline.progress import Steps, quietly
 from blade_opt.pipeline.running import Runner
 from blade_opt.pipeline.sampling import device_of, observe

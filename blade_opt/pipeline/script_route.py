@@ -12,9 +12,10 @@ import torch
 from torch import nn
 from torch.jit import ScriptModule
 
-from blade_opt.calls import Call, Kind, python_signature
+from blade_opt.calls import Call, Kind
 from blade_opt.capture import torchscript
 from blade_opt.capture.export import CaptureError, Subject
+from blade_opt.capture.signature import forward_signature
 from blade_opt.capture.state import ModuleState
 from blade_opt.capture.torchscript import interpreter, jit
 from blade_opt.capture.torchscript.freezing import frozen_copy
@@ -211,7 +212,7 @@ def try_scripting(
     if not same or jit.has_state(frozen):
         return None
     fast = optimize_script(frozen, observed, context, path)
-    signature = python_signature(module.forward)
+    signature = forward_signature(module)
     scripted = ScriptedForward(context.session, fast, module.forward, observed.groups, signature)
     context.session.keep_alive.append(scripted)  # for `save`, even if it proves no faster
     return scripted

@@ -10,11 +10,11 @@ from torch import nn
 
 from blade_opt.generation.generator import Generator
 from blade_opt.runtime.module import session_of
-from blade_opt.saving.archive import SavedFileError, is_saved_file, replacing
+from blade_opt.saving.archive import SavedFileError, replacing
+from blade_opt.saving.file_kinds import checked_kind
 from blade_opt.saving.files import Input, Output, explained
 from blade_opt.saving.modules import needs_module, pack_module, pack_weights, unpack_module
 from blade_opt.saving.script_file import load_with_engines, save_with_engines
-from blade_opt.saving.torch_archives import checked_kind
 from blade_opt.saving.weights import matching_copy, record_weights
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +56,7 @@ def load(
 
 
 def _read(path: Path, device: Any, module: nn.Module | None) -> tuple[Any, list[str]]:
-    if not is_saved_file(path) and checked_kind(path) == "torchscript":
+    if checked_kind(path) == "torchscript":
         return load_with_engines(path, device), []
     with path.open("rb") as file:
         source = Input(file, device)

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from blade_opt.calls import Call, python_signature
-from blade_opt.capture.torchscript.jit import signature_of
+from blade_opt.calls import Call
+from blade_opt.capture.signature import forward_signature
 from blade_opt.errors import BladeError, summarize
 from blade_opt.ir.sizes import hull
 from blade_opt.runtime.module import session_of
@@ -17,8 +17,7 @@ from blade_opt.structure import LEAF, Structure, leaf_names, opaque_type, split,
 
 
 def signature_for(fast: Any) -> inspect.Signature:
-    is_script = isinstance(fast, torch.jit.ScriptModule)
-    return signature_of(fast) if is_script else python_signature(fast.module.forward)
+    return forward_signature(fast if isinstance(fast, torch.jit.ScriptModule) else fast.module)
 
 
 class ModuleService(Service):

@@ -1,17 +1,19 @@
-"""Torch's own model files, which are zip archives whose checksums its readers ignore."""
+"""Telling our model files from Torch's, which are zip archives whose checksums it ignores."""
 
 import zipfile
 import zlib
 from pathlib import Path
 
 from blade_opt.errors import summarize
-from blade_opt.saving.archive import SavedFileError
+from blade_opt.saving.archive import SavedFileError, is_saved_file
 
 _KINDS = {"constants.pkl": "torchscript", "archive_format": "pt2"}  # by a member that it alone has
 
 
 def checked_kind(path: Path) -> str | None:
-    """None for any other file. Raises SavedFileError for one that is damaged."""
+    """One of blade, torchscript and pt2, or None. Raises SavedFileError for a damaged archive."""
+    if is_saved_file(path):
+        return "blade"
     if not zipfile.is_zipfile(path):
         return None
     try:
